@@ -273,14 +273,17 @@ def test_parity_with_the_equations(backend, monkeypatch):
 
 def test_default_size_and_deep_start():
     model = jax.jit(lambda: utm.Model(utm.Config(), utm.Task(), nnx.Rngs(0)))()
+    hard = np.where(np.arange(81) % 4, utm.BLANK, PUZZLES[:1, 1])  # 21 clues
     assert optax.tree.size(model) == 3_177_612
-    assert forward(model, PUZZLES[:1, 0])[0].steps.mean() > 17
-    assert 1.9 < forward(edit(model, {"router.bias": [0]}), PUZZLES[:1, 0])[0].steps.mean() < 2.6
+    assert forward(model, hard)[0].steps.mean() > 17.5
+    assert 1.9 < forward(edit(model, {"router.bias": [0]}), hard)[0].steps.mean() < 2.5
 
 
 def test_the_ponder_gradient_comes_from_the_remainder_alone():
+    model = small()
+
     def costs(bias):
-        thought, _ = edit(small(), {"router.bias": bias})(PUZZLES[:2, 0])
+        thought, _ = edit(model, {"router.bias": bias})(PUZZLES[:2, 0])
         return thought.steps.mean(), (thought.steps + thought.remainder).mean()
 
     of_steps, of_cost = jax.jit(jax.jacfwd(costs))(jnp.array([-1.0]))
@@ -423,8 +426,10 @@ def test_the_full_size_step_traces_for_accelerators(backend, preset, monkeypatch
 
 
 def test_muon_gets_the_matrices_of_the_block():
-    groups = utm.named(jax.tree.map_with_path(utm.optimizer_group, small(mlp="convswiglu")))
-    names = {name.split(".")[-1] for name in groups if groups[name] == "muon"}
+    model = small(mlp="convswiglu", optimizer="muon")
+    state = jax.eval_shape(utm.make_optimizer(model.config, 9).init, model)
+    names = {name.split(".")[-1] for name in utm.named(state.inner_states["muon"])} - {"count"}
+    names -= {"ns_coeffs"}
     assert names == {"query", "key", "value", "out", "gate", "up", "down"}
 
 
@@ -596,7 +601,7 @@ def test_each_puzzle_is_scored_once_and_stops_on_its_own_signal():
         h, confidence = thought.h, jax.nn.softmax(thought.logits).max(-1).min(1)
         steps.append((confidence, thought.logits.argmax(-1)))
     confidence, guesses = map(np.array, zip(*steps))
-    threshold = float(np.sort(confidence.max(0))[4:6].mean())
+    threshold = float(np.sort(confidence[:2].max(0))[4:6].mean())
     stop = np.r_[confidence[:3] >= threshold, np.ones((1, 11), bool)].argmax(0)
     assert len(set(stop)) > 1
     for answers in (PUZZLES[:11, 1], guesses[stop, np.arange(11)].astype("uint8")):
@@ -648,7 +653,7 @@ def test_puzzles_in_any_mix_of_layouts(layouts, newline):
     ],
 )
 def test_a_bad_puzzle_is_refused_by_line(bad, cause):
-    with pytest.raises(utm.UsageError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         utm.read_puzzles(f"{text(PUZZLES[0, 0])}\n{bad}")
 
 
@@ -660,12 +665,12 @@ def test_users_files():
     for path in folder.iterdir():
         content = utm.decode(path.read_bytes()).read()
         if path.name.startswith("refuse"):
-            with pytest.raises(utm.UsageError, match="line 2: a spreadsheet|line 3: .* 81 cells"):
+            with pytest.raises(ValueError, match="line 2: a spreadsheet|line 3: .* 81 cells"):
                 utm.read_puzzles(content)
             continue
         np.testing.assert_array_equal(utm.read_puzzles(content), clean)
         if path.suffix == ".csv":
-            np.testing.assert_array_equal(utm.sudoku_puzzles(utm.read_csv(path))[:, 0], clean)
+            np.testing.assert_array_equal(utm.sudoku_tokens(utm.read_csv(path), 2)[:, 0], clean)
 
 
 def test_solve_marks_a_wrong_grid(carried, capsys, monkeypatch):
@@ -908,10 +913,10 @@ def test_import_does_no_work_and_a_broken_flax_is_explained():
 
 
 def test_the_table_averages_seeds_and_quotes_the_paper_only_for_its_settings():
-    results = [dict(exact_match=x, cell_accuracy=1, mean_halt=9, train_seconds=60) for x in (0, 1)]
+    results = [dict(exact_match=x, mean_halt=9, train_seconds=60) for x in (0, 1)]
     configs = [utm.Config(memory_tokens=8, seed=42), utm.Config(data="a|b")]
-    paper, other = list(utm.tabulate({utm.experiment(c): results for c in configs}))[2:]
-    assert paper == "| paper | 8 | 2 | 50.0 ± 70.7 | 100.0 ± 0.0 | 9.0 ± 0.0 | 1.0 ± 0.0 | 57.4 |"
+    paper, other = (utm.table_row(results, *utm.experiment(config)) for config in configs)
+    assert paper == "| paper | 8 | 2 | 50.0 ± 70.7 | 9.0 ± 0.0 | 1.0 ± 0.0 | 57.4 |"
     assert r"a\|b" in other and other.endswith("|  |")
     assert utm.experiment(configure("--router_init_bias 0"))[2] == 34.7
     assert utm.experiment(utm.Config(router_init_bias=0))[2] == 34.7

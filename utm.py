@@ -22,10 +22,10 @@ import contextlib
 import csv
 import dataclasses
 import functools
+import importlib.util
 import io
 import itertools
 import json
-import math
 import os
 import re
 import shlex
@@ -54,19 +54,17 @@ NOTEBOOK_ARGS = "--preset demo"  # The flags that this file runs with when paste
 
 # ======================================== Configuration ========================================
 
+CARRIED = """--augment --disable_act --norm rms --post_norm --inject_input --step_signal none
+    --optimizer muon --memory_tokens 0 --segments 16 --steps 50000 --eval_interval 5000"""
 PRESETS = {
     "paper": "",
-    "demo": """--data demo --augment --hidden_size 64 --num_heads 2 --memory_tokens 4 --mlp_ratio 2
-        --max_ponder_steps 3 --disable_act --norm rms --post_norm --inject_input --positions grid
-        --step_signal none --segments 4 --pool 32 --test_loops 96 --optimizer muon --lr 1e-2
+    "demo": f"""{CARRIED} --data demo --positions grid --hidden_size 64 --num_heads 2 --mlp_ratio 2
+        --memory_tokens 4 --max_ponder_steps 3 --segments 4 --pool 32 --test_loops 96 --lr 1e-2
         --warmup_steps 100 --ema_decay 0.95 --batch_size 16 --steps 1500 --eval_interval 500""",
-    "fast": """--augment --hidden_size 256 --layers 2 --memory_tokens 0 --max_ponder_steps 4
-        --disable_act --norm rms --post_norm --inject_input --positions grid --step_signal none
-        --segments 16 --pool 128 --test_loops 1024 --optimizer muon --lr 4e-3 --weight_decay 0.05
-        --warmup_steps 100 --ema_decay 0.995 --steps 50000 --eval_interval 5000""",
-    "urm": """--augment --layers 4 --memory_tokens 0 --max_ponder_steps 12 --forward_only_loops 6
-        --disable_act --norm rms --post_norm --inject_input --step_signal none --mlp convswiglu
-        --segments 16 --optimizer muon --lr 1e-4 --batch_size 128 --steps 50000""",
+    "fast": f"""{CARRIED} --positions grid --hidden_size 256 --layers 2 --max_ponder_steps 4 --pool
+        128 --test_loops 1024 --lr 4e-3 --weight_decay 0.05 --warmup_steps 100 --ema_decay 0.995""",
+    "urm": f"""{CARRIED} --layers 4 --mlp convswiglu --max_ponder_steps 12 --forward_only_loops 6
+        --lr 1e-4 --batch_size 128""",
     "ut": """--memory_tokens 0 --norm layer --post_norm --mlp relu --mlp_ratio 4
         --positions sinusoid --step_signal sinusoid""",
     "lm": """--causal --hidden_size 1024 --num_heads 16 --memory_tokens 0 --max_ponder_steps 24
@@ -74,20 +72,15 @@ PRESETS = {
 }
 
 
-class UsageError(Exception):
-    """A fault in the user's flags or files. The command line shows it as one line."""
-
-
 def require(condition: object, message: str) -> None:
     if not condition:
-        raise UsageError(message)
+        raise ValueError(message)  # The command line shows it as one line.
 
 
 def flag(default: Any, doc: str, *others: str, low: float = 0, high: float = 2**31 - 1) -> Any:
     """A field of Config: its value in the paper, its help, and its other choices or its range."""
-    choices = (default, *others) if others else None
-    about = {"default": default, "doc": doc, "choices": choices, "range": (low, high)}
-    return dataclasses.field(default=None, metadata=about)
+    about = dict(paper=default, doc=doc, choices=(default, *others) if others else None)
+    return dataclasses.field(default=None, metadata=about | {"range": (low, high)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,9 +143,8 @@ class Config:
             preset.pop("steps", None)  # Or the preset's --steps would outrank the user's --epochs.
         for field in dataclasses.fields(self):
             name, value, about = field.name, getattr(self, field.name), field.metadata
-            if value is None:
-                value = preset.get(name, about["default"])
-                object.__setattr__(self, name, value)
+            value = preset.get(name, about["paper"]) if value is None else value
+            object.__setattr__(self, name, float(value) if field.type is float else value)
             choices, (low, high) = about["choices"], about["range"]
             require(not choices or value in choices, f"--{name} must be one of {choices}")
             if not isinstance(value, str):
@@ -165,14 +157,12 @@ class Config:
 
 def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentParser:
     """Make a flag of each field of Config, or of those named."""
-    for field in dataclasses.fields(Config):
+    for field in (f for f in dataclasses.fields(Config) if f.name in only or not only):
         about = field.metadata
-        kind: dict[str, Any] = {"type": type(about["default"]), "choices": about["choices"]}
-        if kind["type"] is bool:
-            kind = {"action": argparse.BooleanOptionalAction}
-        if field.name in only or not only:
-            doc = f"{about['doc']} (paper: {about['default']!r})"
-            parser.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **kind)
+        kind: dict[str, Any] = {"type": field.type, "choices": about["choices"]}
+        kind = {"action": argparse.BooleanOptionalAction} if field.type is bool else kind
+        doc = f"{about['doc']} (paper: {about['paper']!r})"
+        parser.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **kind)
     return parser
 
 
@@ -183,7 +173,8 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentP
 PAD, BLANK, MAX_LENGTH = 0, 1, 2048
 ROW, COLUMN = np.divmod(np.arange(81), 9)
 HOUSES = np.stack([ROW, COLUMN, ROW // 3 * 3 + COLUMN // 3])  # (3, 81): row, column and box
-Table = dict[str, tuple[str, ...]]  # From a place, "train.csv line 2", to question, answer, rating.
+ROUNDED = "a spreadsheet has rounded the digits away; format the column as text"
+Table = dict[str, Any]  # From a place, such as "train.csv line 2", to (question, answer, rating).
 
 
 class Task(NamedTuple):  # What a model needs to know of its data. The defaults are Sudoku's.
@@ -212,7 +203,7 @@ def read_csv(path: epath.Path) -> Table:
         header = re.sub("quizzes|puzzle", "question", re.sub("solutions?", "answer", line.lower()))
         names = [name.strip('" \n') for name in re.split("[,;\t|]", header)]
         if "question" in names and "answer" in names:
-            rows = csv.reader(file, delimiter=max(",;\t|", key=line.count), strict=True)
+            rows = csv.reader(file, delimiter=max(",;\t|", key=line.count))
             for row in filter(any, rows):
                 place, cell = f"{path} line {top + rows.line_num}", dict(zip(names, row)).get
                 table[place] = cell("question", ""), cell("answer", ""), cell("rating", "")
@@ -223,20 +214,18 @@ def read_csv(path: epath.Path) -> Table:
 def read_hub(name: str, split: str) -> Table:
     """Download a split. It must be read as text, or an answer's 81 digits would become a float."""
     try:
-        import datasets
-
-        rows = datasets.load_dataset(name, split=split, converters={"question": str, "answer": str})
+        load_dataset = importlib.import_module("datasets").load_dataset  # Slow, so only if needed.
+        rows = load_dataset(name, split=split, converters={"question": str, "answer": str})
     except Exception as error:
         advice = "Offline, give --data a folder with train.csv and test.csv, or try --preset demo"
-        raise UsageError(f"no folder {name}, and its download failed: {error}. {advice}") from error
-    columns = rows.to_dict()
-    cells = zip(columns.get("question", []), columns.get("answer", []), columns.get("rating", []))
+        raise ValueError(f"no folder {name}, and its download failed: {error}. {advice}") from error
+    column = rows.to_dict().get
+    cells = zip(column("question", []), column("answer", []), column("rating", [""] * len(rows)))
     return {f"{name} {split}.csv line {number}": row for number, row in enumerate(cells, 2)}
 
 
 def refuse(table: Table, bad: Any, cause: str) -> None:
-    if np.any(bad):
-        raise UsageError(f"{list(table)[np.argmax(bad)]}: {cause}")
+    require(not np.any(bad), f"{list(table)[np.argmax(bad)]}: {cause}")
 
 
 def tokenise(texts: Sequence[str], alphabet: str, length: int) -> np.ndarray:
@@ -254,21 +243,21 @@ def breaks_rules(grids: np.ndarray) -> np.ndarray:
     return np.any([h.sum(0, np.uint16) != np.bitwise_or.reduce(h) for h in houses], axis=0)
 
 
-def sudoku_tokens(table: Table, column: int) -> np.ndarray:
-    texts = [row[column].strip(" '=\"").replace("0", ".") for row in table.values()]
-    refuse(table, ["E+" in text for text in texts], "a spreadsheet has rounded the digits away")
-    refuse(table, [len(text) != 81 for text in texts], "a Sudoku must have 81 cells")
-    tokens = tokenise(texts, ".123456789", 81)
-    refuse(table, ~tokens.all(1), "a cell must be a digit, or . or 0 for a blank")
-    refuse(table, breaks_rules(tokens - 1), "a digit is repeated in a row, column or box")
-    return tokens - 1
-
-
-def sudoku_puzzles(table: Table) -> np.ndarray:
-    question, answer = sudoku_tokens(table, 0), sudoku_tokens(table, 1)
-    agrees = np.where(question == BLANK, answer != BLANK, answer == question)
-    refuse(table, ~agrees.all(1), "the answer contradicts its clues or has a blank")
-    return np.stack([question, answer], axis=1)
+def sudoku_tokens(table: Table, columns: int) -> np.ndarray:
+    """Tokenise and check the questions, or the questions and answers: (rows, columns, 81)."""
+    grids = []
+    for column in range(columns):
+        texts = [row[column].strip(" '=\"") for row in table.values()]
+        refuse(table, ["E+" in text for text in texts], ROUNDED)
+        refuse(table, [len(text) != 81 for text in texts], "a Sudoku must have 81 cells")
+        tokens = tokenise(texts, Task().alphabet + ".0", 81)
+        refuse(table, ~tokens.all(1), "a cell must be a digit, or . or 0 for a blank")
+        grids.append(np.where(tokens > 10, BLANK, tokens))
+        refuse(table, breaks_rules(grids[-1]), "a digit is repeated in a row, column or box")
+    for answer in grids[1:]:
+        agrees = np.where(grids[0] == BLANK, answer != BLANK, answer == grids[0])
+        refuse(table, ~agrees.all(1), "the answer contradicts its clues or has a blank")
+    return np.stack(grids, axis=1)
 
 
 def string_puzzles(table: Table) -> tuple[Task, np.ndarray]:
@@ -277,7 +266,7 @@ def string_puzzles(table: Table) -> tuple[Task, np.ndarray]:
     columns = list(zip(*table.values()))[:2]
     size = np.array([list(map(len, texts)) for texts in columns])  # (2, rows)
     refuse(table, (size.min(0) < 1) | (size.max(0) > MAX_LENGTH), f"not 1 to {MAX_LENGTH} long")
-    ends = size[0] + max(0, (size[1] - size[0]).max())
+    ends: Any = size[0] + (size[1] - size[0]).max(initial=0)
     alphabet = "".join(sorted(set("".join(columns[0] + columns[1]))))
     tokens = np.stack([tokenise(texts, alphabet, ends.max()) for texts in columns], axis=1)
     tokens = np.maximum(tokens, np.arange(ends.max()) < ends[:, None, None])
@@ -304,7 +293,7 @@ def load_tables(source: epath.Path) -> Data:
             require(table, f"{file} has no rows under a question column and an answer column")
         sample = ["\n".join(row[:2]) for row in itertools.islice(train.values(), 100)]
         if np.mean([bool(re.search(r"(?m)^\W*([.\d]{81}|.*E\+80)\W*$", s)) for s in sample]) > 0.5:
-            task, tokens = Task(), sudoku_puzzles(train | test)
+            task, tokens = Task(), sudoku_tokens(train | test, 2)
         else:
             task, tokens = string_puzzles(train | test)
         ratings = [int(r) if str(r).strip().isdecimal() else -1 for *_, r in test.values()]
@@ -378,11 +367,10 @@ def augment(key: Array, puzzle: Array) -> Array:
 
 def batches(config: Config, rows: int, first_step: int) -> Iterator[np.ndarray]:
     """The row numbers of each batch, from the seed and step alone, so a run can resume anywhere."""
-    per_epoch = max(1, rows // config.batch_size)
+    B, per_epoch = config.batch_size, max(1, rows // config.batch_size)
     for epoch in itertools.count(first_step // per_epoch):
         order = np.random.default_rng([config.seed, epoch]).permutation(rows).astype(np.int32)
-        skip = max(0, first_step - epoch * per_epoch)
-        yield from np.resize(order, (per_epoch, config.batch_size))[skip:]
+        yield from np.resize(order, (per_epoch, B))[max(0, first_step - epoch * per_epoch) :]
 
 
 # =================================== Memory tokens and RoPE ====================================
@@ -396,27 +384,27 @@ def batches(config: Config, rows: int, first_step: int) -> Iterator[np.ndarray]:
 # from 0, so that a cell's angles do not depend on T.
 
 
-def normal(rngs: nnx.Rngs, std: float, *shape: int) -> nnx.Param:
-    return nnx.Param(std * jax.random.normal(rngs.params(), shape))
+def weight(rngs: nnx.Rngs, *shape: int, std: float = 0) -> nnx.Param:
+    """Normal with the given std, or else LeCun normal, which keeps its input's scale."""
+    draw = nnx.initializers.normal(std) if std else nnx.initializers.lecun_normal()
+    return nnx.Param(draw(rngs.params(), shape))
 
 
 class Embedding(nnx.Module):
     def __init__(self, config: Config, vocab: int, rngs: nnx.Rngs) -> None:
         T, D = config.memory_tokens, config.hidden_size
         std = 1 if config.post_norm else D**-0.5  # Variant: post-norm states have unit scale.
-        self.token = normal(rngs, std, vocab, D)
-        self.type = normal(rngs, D**-0.5, 2, D)
-        self.memory = normal(rngs, 0.02, T, D) if T else None
-        self.cell = normal(rngs, std, 81, D) if config.positions == "grid" else None  # Variant
+        self.token = weight(rngs, vocab, D, std=std)
+        self.type = weight(rngs, 2, D, std=D**-0.5)
+        self.memory = weight(rngs, T, D, std=0.02) if T else None
+        self.cell = weight(rngs, 81, D, std=std) if config.positions == "grid" else None  # Variant
 
     def __call__(self, questions: Array) -> Array:
-        h = self.token[questions] + self.type[1]  # (B, L, D)
-        if self.cell is not None:
-            h += self.cell[...]
+        cell = 0 if self.cell is None else self.cell[...]
+        h = self.token[questions] + self.type[1] + cell  # (B, L, D)
         if self.memory is None:
             return h
-        memory = jnp.tile(self.memory[...] + self.type[0], (len(h), 1, 1))  # (B, T, D)
-        return jnp.concatenate([memory, h], axis=1)
+        return jnp.concatenate([jnp.tile(self.memory[...] + self.type[0], (len(h), 1, 1)), h], 1)
 
 
 def angles(positions: Any, width: int) -> Array:
@@ -442,7 +430,7 @@ def rotate(x: Array, angle: Array) -> Array:
 
 # ========================================== The block ==========================================
 #     u = u + Attention(Derf(u))
-#     u = u + (silu(n Wgate) * (n Wup)) Wdown,    n = Derf(u)
+#     u = u + (silu(n Wgate) * (n Wup)) Wdown,    n = Derf(u) = erf(alpha * u + shift)
 #
 # Derf bounds each feature as a norm would, but with no statistics. Queries and keys do get an
 # RMSNorm, or attention's logits could grow from loop to loop until the softmax saturates.
@@ -456,10 +444,6 @@ def native_dtype() -> str:
     return "bfloat16" if ampere or device.platform == "tpu" else "float32"
 
 
-def matrix(rngs: nnx.Rngs, rows: int, columns: int) -> nnx.Param:
-    return nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (rows, columns)))
-
-
 def project(x: Array, *matrices: Array) -> list[Array]:
     """x times each matrix, as one large product, which is faster than several small ones."""
     y = x.reshape(-1, x.shape[-1]) @ jnp.concatenate(matrices, axis=1).astype(x.dtype)
@@ -467,10 +451,8 @@ def project(x: Array, *matrices: Array) -> list[Array]:
 
 
 class Derf(nnx.Module):
-    """erf(alpha * x + shift), with an alpha and a shift per feature."""
-
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.alpha = nnx.Param(1 + normal(rngs, 0.02, width)[...])
+        self.alpha = nnx.Param(1 + weight(rngs, width, std=0.02)[...])
         self.shift = nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Array) -> Array:
@@ -494,7 +476,7 @@ def fused_attention(q: Array, k: Array, v: Array) -> Array:
 class Attention(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         D, self.heads = config.hidden_size, config.num_heads
-        self.query, self.key, self.value, self.out = (matrix(rngs, D, D) for _ in range(4))
+        self.query, self.key, self.value, self.out = (weight(rngs, D, D) for _ in range(4))
         self.query_norm = nnx.RMSNorm(D // self.heads, rngs=rngs)
         self.key_norm = nnx.RMSNorm(D // self.heads, rngs=rngs)
 
@@ -517,9 +499,9 @@ class MLP(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         D, inner = config.hidden_size, int(config.mlp_ratio * config.hidden_size)
         self.kind = config.mlp
-        self.gate = matrix(rngs, D, inner) if "swiglu" in self.kind else None
-        self.up, self.down = matrix(rngs, D, inner), matrix(rngs, inner, D)
-        self.conv = normal(rngs, 0.5, 3, 1, inner) if self.kind == "convswiglu" else None
+        self.gate = weight(rngs, D, inner) if "swiglu" in self.kind else None
+        self.up, self.down = weight(rngs, D, inner), weight(rngs, inner, D)
+        self.conv = weight(rngs, 3, 1, inner, std=0.5) if self.kind == "convswiglu" else None
 
     def __call__(self, x: Array) -> Array:
         def widen(w: Array) -> Array:
@@ -574,8 +556,6 @@ class Layer(nnx.Module):
 # an integer with no gradient, so alone it would leave lambda doing nothing. The remainder is 1
 # minus the earlier p's, and lowering it raises them: that is how the cost reaches the router.
 
-EPSILON = 0.05
-
 
 class Thought(NamedTuple):  # What one loop hands to the next, and the last one to the caller.
     h: Array  # (B, N, D) each token's state
@@ -588,7 +568,7 @@ class Thought(NamedTuple):  # What one loop hands to the next, and the last one 
 
 def halt(old: Thought, u: Array, p: Array, logits: Array, last: Array) -> tuple[Thought, Array]:
     """One step of ACT, given the block's output u. Also returns this loop's weights w."""
-    wants_more = old.running & (old.mass + p < 1 - EPSILON)
+    wants_more = old.running & (old.mass + p < 0.95)  # 1 - epsilon, with epsilon = 0.05
     running = wants_more & ~last
     remainder = jnp.where(old.running & ~running, 1 - old.mass, 0)
     w = jnp.where(running, p, remainder)
@@ -599,14 +579,12 @@ def halt(old: Thought, u: Array, p: Array, logits: Array, last: Array) -> tuple[
 
 
 class Model(nnx.Module):
-    """Embed, loop the block until every token has halted, and read out."""
-
     def __init__(self, config: Config, task: Task, rngs: nnx.Rngs) -> None:
         self.config, self.task = config, task
         D, K = config.hidden_size, config.max_ponder_steps
         self.embedding = Embedding(config, task.vocab, rngs)
         learned = config.step_signal == "learned"
-        self.step_embedding = normal(rngs, D**-0.5, K, D) if learned else None
+        self.step_embedding = weight(rngs, K, D, std=D**-0.5) if learned else None
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config.layers)])
         deep_start = nnx.initializers.constant(config.router_init_bias)
         self.router = nnx.Linear(D, 1, bias_init=deep_start, rngs=rngs)
@@ -629,7 +607,7 @@ class Model(nnx.Module):
         return u, attention
 
     def __call__(self, questions: Array, state: Any = 0, loops: int = 0, skip: bool = True) -> Any:
-        """Think for K loops, or `loops`. Returns the last Thought and a trace of every loop."""
+        """Loop until all have halted, at most K or `loops` times: (Thought, trace by loop)."""
         config, (B, L), loops = self.config, questions.shape, loops or self.config.max_ponder_steps
         x = self.embedding(questions)
 
@@ -663,19 +641,14 @@ class Model(nnx.Module):
 
 
 def score(thought: Thought, puzzles: Array) -> dict[str, Array]:
-    """How each puzzle went, as sums over its cells or tokens, and their counts."""
-    questions, answers = puzzles[:, 0], puzzles[:, 1].astype(int)
-    cells, T = answers != PAD, thought.steps.shape[1] - questions.shape[1]
-    tokens = jnp.pad(questions != PAD, [(0, 0), (T, 0)], constant_values=True)
-    losses = optax.softmax_cross_entropy_with_integer_labels(thought.logits, answers)
-    return {
-        "cells": cells.sum(1),
-        "correct": jnp.sum(thought.logits.argmax(-1) == answers, 1, where=cells),
-        "loss": losses.sum(1, where=cells),
-        "tokens": tokens.sum(1),
-        "steps": thought.steps.sum(1, where=tokens),
-        "remainder": thought.remainder.sum(1, where=tokens),
-    }
+    """How each puzzle went, as sums over its cells or its tokens, leaving out the padding."""
+    answers, T = puzzles[:, 1].astype(int), thought.steps.shape[1] - puzzles.shape[-1]
+    loss = optax.softmax_cross_entropy_with_integer_labels(thought.logits, answers)
+    by_cell = {"cells": 1, "correct": thought.logits.argmax(-1) == answers, "loss": loss}
+    by_token = {"tokens": 1, "steps": thought.steps, "remainder": thought.remainder}
+    tokens = jnp.pad(puzzles[:, 0] != PAD, [(0, 0), (T, 0)], constant_values=True)
+    sums = jax.tree.map(lambda x: (x * (answers != PAD)).sum(1), by_cell)
+    return sums | jax.tree.map(lambda x: (x * tokens).sum(1), by_token)
 
 
 def summarise(scores: dict[str, Any]) -> dict[str, Any]:
@@ -701,14 +674,9 @@ def loss_fn(model: Model, puzzles: Array, step: Array, state: Array | float) -> 
 
 
 # ==================================== Muon and the schedule ====================================
-# A matrix's gradient is dominated by a few directions. Muon (Jordan et al.) replaces the momentum
-# U S V' by U V', in five Newton-Schulz steps, so that the rare directions learn as fast. Scaled by
-# 0.2 sqrt(max(rows, columns)), its update is as large as AdamW's, and the two share one rate.
-
-
-def optimizer_group(path: Any, weight: Array) -> str:
-    """Muon takes the block's matrices. Tables, read-outs and vectors stay on AdamW."""
-    return "muon" if path[0].name == "layers" and weight.ndim == 2 else "adamw"
+# A matrix's gradient is dominated by a few directions. For the block's matrices, Muon (Jordan et
+# al.) turns the momentum U S V' into U V', in five Newton-Schulz steps, so rare directions learn as
+# fast. Scaled by 0.2 sqrt(max(rows, columns)), its update is as large as AdamW's: one rate serves.
 
 
 def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
@@ -720,7 +688,11 @@ def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
     if config.optimizer == "adamw":
         return adamw
     muon = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)
-    groups = functools.partial(jax.tree.map_with_path, optimizer_group)
+
+    def group(path: Any, array: Array) -> str:  # Tables, read-outs and vectors stay on AdamW.
+        return "muon" if path[0].name == "layers" and array.ndim == 2 else "adamw"
+
+    groups = functools.partial(jax.tree.map_with_path, group)
     return optax.partition({"muon": muon, "adamw": adamw}, groups)
 
 
@@ -737,26 +709,11 @@ def sharding(*axes: str | None) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P(*axes))
 
 
-class Pool(NamedTuple):
-    """Variant (HRM, TRM, URM): a puzzle keeps its state from one optimiser step, or segment, to
-    the next, so the model learns to think for far longer than it backpropagates. But weights that
-    meet a puzzle many steps in a row memorise it. So R batches are in flight, visited in turn."""
-
-    puzzles: Array  # (R, B, 2, L)
-    h: Array  # (R, B, N, D)
-    stays: Array  # (R, B) False where the slot is free for a new puzzle
-
-
+# Variant (HRM, TRM, URM): a puzzle keeps its state h from one optimiser step, or segment, to the
+# next, so the model learns to think for far longer than it backpropagates. But weights that meet a
+# puzzle many steps in a row memorise it. So a pool of R batches is in flight, visited in turn.
+Pool = collections.namedtuple("Pool", "puzzles h stays")  # (R, B, 2, L), (R, B, N, D), (R, B)
 TrainState = collections.namedtuple("TrainState", "step model ema optimizer pool")
-
-
-def initial_state(config: Config, data: Data, steps: int) -> TrainState:
-    model, pool = Model(config, data.task, nnx.Rngs(config.seed)), None
-    if config.segments > 1:
-        slots, L = (config.pool, config.batch_size), data.train.shape[-1]
-        h = jnp.zeros((*slots, config.memory_tokens + L, config.hidden_size))
-        pool = Pool(jnp.zeros((*slots, 2, L), data.train.dtype), h, jnp.zeros(slots, bool))
-    return TrainState(jnp.int32(0), model, model, make_optimizer(config, steps).init(model), pool)
 
 
 def train_step(state: TrainState, rows: Array, table: Array, steps: int) -> tuple[TrainState, Any]:
@@ -785,6 +742,14 @@ def train_step(state: TrainState, rows: Array, table: Array, steps: int) -> tupl
     norms = {"grad_norm": grads, "router_grad_norm": grads.router, "weight_norm": model}
     metrics |= {name: optax.tree.norm(tree) for name, tree in norms.items()}
     return TrainState(step + 1, model, ema, optimizer, pool), metrics
+
+
+def initial_state(config: Config, data: Data, steps: int) -> TrainState:
+    model, slots = Model(config, data.task, nnx.Rngs(config.seed)), (config.pool, config.batch_size)
+    puzzles = jnp.zeros((*slots, *data.train.shape[1:]), data.train.dtype)
+    h = jnp.zeros((*slots, config.memory_tokens + puzzles.shape[-1], config.hidden_size))
+    pool = Pool(puzzles, h, stays=jnp.zeros(slots, bool)) if config.segments > 1 else None
+    return TrainState(jnp.int32(0), model, model, make_optimizer(config, steps).init(model), pool)
 
 
 def compile_training(config: Config, data: Data, steps: int) -> tuple[TrainState, Any]:
@@ -819,7 +784,7 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[dict[str, Any], float]:
     config, (count, _, L), K = model.config, puzzles.shape, model.config.max_ponder_steps
     limit = config.test_loops or config.segments * K
     loops = min(limit, K) if config.segments > 1 else limit  # In each segment
-    B = math.ceil(min(config.batch_size, count) / jax.device_count()) * jax.device_count()
+    B = -(-min(config.batch_size, count) // jax.device_count()) * jax.device_count()  # Rounded up
     rows, age, spent, finished = np.arange(B), np.zeros(B), np.zeros((2, B)), []  # Slot by slot
     h = jnp.zeros((B, config.memory_tokens + L, config.hidden_size), device=sharding("data"))
     step = test_step.lower(model, puzzles.take(rows, 0, mode="clip"), h, age == 0, loops).compile()
@@ -864,11 +829,10 @@ def monitor(model: Model, data: Data) -> dict[str, Any]:
     """The periodic evaluation, with the share of each head's attention in each quadrant."""
     result, T = evaluate(model, data, model.config.eval_puzzles), model.config.memory_tokens
     record = {f"eval_{name}": result[name] for name in result if name != "eval_seconds"}
-    if T:
-        attention = np.array(watch(model, data.test[:8, 0])[1])
-        parts = {"memory": slice(T), "cell": slice(T, None)}
-        for a, b in itertools.product(parts, parts):
-            record[f"{a}_to_{b}"] = attention[:, parts[a], parts[b]].sum(2).mean(1).tolist()
+    attention = np.array(watch(model, data.test[:8, 0])[1])
+    parts = {"memory": slice(T), "cell": slice(T, None)} if T else {}
+    for a, b in itertools.product(parts, parts):
+        record[f"{a}_to_{b}"] = attention[:, parts[a], parts[b]].sum(2).mean(1).tolist()
     return record
 
 
@@ -877,33 +841,30 @@ def monitor(model: Model, data: Data) -> dict[str, Any]:
 # appears whole or not at all, so the process can be killed at any moment and started again.
 
 FORMAT, FILES = 1, ("config.json", "metrics.jsonl", "checkpoints", "result.json")
-# These change no weight, so they may differ when a run resumes.
-FREE = ("run_dir", "multihost", "log_interval", "eval_interval", "checkpoint_interval")
+# These change no weight and no result, so they may differ when a run resumes.
+FREE = re.compile(r"run_dir|multihost|eval_puzzles|\w+_interval")
 
 
 def describe(config: Config, *omit: str) -> str:
     """The shortest flags that give these settings, but for the free ones and those in `omit`."""
     preset, words = vars(Config(preset=config.preset)), [config.preset]
     for name, value in vars(config).items():
-        if value != preset[name] and name not in FREE + omit:
+        if value != preset[name] and name not in omit and not FREE.match(name):
             switch = f"--{name}" if value else f"--no-{name}"
             words += [switch] if isinstance(value, bool) else [f"--{name}", str(value)]
     return shlex.join(words)
 
 
 def named(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x
-        for path, x in leaves
-    }
+    """Each array by its path, such as "ema.router.bias": the names in a checkpoint."""
+    name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {name(path).removesuffix(".value"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 @jax.jit
-def checksums(tree: Any) -> dict[str, Array]:
+def checksums(arrays: dict[str, Array]) -> dict[str, Array]:
     """The sum of each array's bit patterns, which is the same on any devices. Orbax keeps none."""
-    bits = {k: x.view("uint32") if x.dtype == "float32" else x for k, x in named(tree).items()}
-    return {name: x.sum(dtype="uint32") for name, x in bits.items()}
+    return {k: x.view(f"uint{8 * x.itemsize}").sum(dtype="uint32") for k, x in arrays.items()}
 
 
 class Run:
@@ -921,31 +882,32 @@ class Run:
             with replacing(self.folder / name) as file:
                 file.write("".join(json.dumps(record) + "\n" for record in records).encode())
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> tuple[Config, Task, str]:
         [saved] = self.read("config.json") or [{}]
         require(saved.get("format") == FORMAT, f"{self.folder} holds no run of format {FORMAT}")
-        return saved
+        return Config(**saved["config"]), Task(*saved["task"]), saved["data"]
 
     def claim(self, config: Config, data: Data) -> None:
         """Make the folder this run's, unless it holds another. Data is known by its content."""
         crc = zlib.crc32(data.test.data, zlib.crc32(data.train.data))
-        ours = vars(config) | {"data": f"of {len(data.train)} + {len(data.test)} rows, CRC {crc:x}"}
+        content = f"of {len(data.train)} + {len(data.test)} rows, CRC {crc:x}"
         if any((self.folder / name).exists() for name in FILES):
-            old = self.settings()["config"]
-            changes = [k for k in old if old[k] != ours[k] and k not in FREE]
-            differences = "; ".join(f"--{k} {old[k]}, not {ours[k]}" for k in changes)
-            require(not changes, f"{self.folder} was made with {differences}")
+            saved, _, saved_content = self.settings()
+            old, new = vars(saved) | {"data": saved_content}, vars(config) | {"data": content}
+            names = [name for name in old if old[name] != new[name] and not FREE.match(name)]
+            changes = "; ".join(f"--{name} {old[name]}, not {new[name]}" for name in names)
+            require(not changes, f"{self.folder} was made with {changes}")
         multihost_utils.sync_global_devices("every host looks before the first one writes")
         local = config.data != "demo" and os.path.exists(config.data)
-        source = os.path.abspath(config.data) if local else config.data
-        self.write("config.json", dict(format=FORMAT, source=source, task=data.task, config=ours))
+        flags = vars(config) | {"data": os.path.abspath(config.data) if local else config.data}
+        self.write("config.json", dict(format=FORMAT, config=flags, task=data.task, data=content))
 
     def checkpoints(self, write: bool = False) -> ocp.CheckpointManager:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=write)
         return ocp.CheckpointManager(self.folder / "checkpoints", options=options)
 
     def save(self, state: TrainState, seconds: float) -> None:
-        notes = {"seconds": seconds, "checksums": jax.tree.map(int, checksums(state))}
+        notes = {"seconds": seconds, "checksums": jax.tree.map(int, checksums(named(state)))}
         args = ocp.args.PyTreeSave(named(state))
         with self.checkpoints(write=True) as manager:
             manager.save(int(state.step), args=args, force=True, custom_metadata=notes)
@@ -961,14 +923,15 @@ class Run:
             require(jax.tree.map(int, checksums(saved)).items() <= notes["checksums"].items(), "")
         except Exception as error:
             advice = "is damaged: delete it to go back to the one before"
-            raise UsageError(f"{self.folder}/checkpoints/{step} {advice}") from error
-        return jax.tree.structure(like).unflatten(saved[name] for name in wanted), notes["seconds"]
+            raise ValueError(f"{self.folder}/checkpoints/{step} {advice}") from error
+        return jax.tree.unflatten(jax.tree.structure(like), map(saved.get, wanted)), notes[
+            "seconds"
+        ]
 
     def load(self, **changes: Any) -> Model:
         """The averaged weights, on the devices here, with any test-time settings changed."""
-        saved = self.settings()
-        config = Config(**saved["config"] | {"data": saved["source"]} | changes)
-        task = Task(*saved["task"])
+        saved, task, _ = self.settings()
+        config = dataclasses.replace(saved, **changes)
         build = jax.jit(lambda: Model(config, task, nnx.Rngs(0)), out_shardings=sharding())
         return self.restore({"ema": build.eval_shape()})[0]["ema"]
 
@@ -978,27 +941,20 @@ def say(message: str) -> None:
         tqdm.write(message)
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that training can stop once it has saved."""
-    caught: list[int] = []
-    with contextlib.ExitStack() as undo:
-        for kind in (signal.SIGINT, signal.SIGTERM):
-            undo.callback(signal.signal, kind, signal.signal(kind, lambda n, _: caught.append(n)))
-        yield caught
-
-
 def fit(run: Run, state: TrainState, step_fn: Any, data: Data, steps: int) -> tuple[Model, float]:
     """Train from the latest checkpoint to the last step. Returns the EMA and the seconds taken."""
     state, seconds = run.restore(state) if run.checkpoints().latest_step() else (state, 0.0)
-    config, first, metrics = state.model.config, int(state.step), None
+    config, first, previous = state.model.config, int(state.step), None
     history = [record for record in run.read("metrics.jsonl") if record["step"] <= first]
     bar = tqdm(total=steps, initial=first, unit=" steps", disable=jax.process_index() > 0)
-    with bar, deferred_signals() as caught:
+    caught: list[int] = []  # Ctrl-C and SIGTERM are only noted, so that the run can save first.
+    with bar, contextlib.ExitStack() as undo:
+        for kind in (signal.SIGINT, signal.SIGTERM):
+            undo.callback(signal.signal, kind, signal.signal(kind, lambda n, _: caught.append(n)))
         for step, rows in zip(range(first + 1, steps + 1), batches(config, len(data.train), first)):
             started = time.perf_counter()
-            previous, (state, metrics) = metrics, step_fn(state, rows)
-            jax.block_until_ready(previous)  # Stay one step ahead: the device is never left idle.
+            state, metrics = step_fn(state, rows)
+            _, previous = jax.block_until_ready(previous), metrics  # One step ahead, never idle.
             tests = config.eval_puzzles and step % config.eval_interval == 0
             logs = tests or step % config.log_interval == 0 or step in (1, steps)
             stops = bool(caught)
@@ -1073,17 +1029,17 @@ def read_puzzles(text: str) -> np.ndarray:
     grid = place = ""
     for number, line in enumerate([*text.splitlines(), "end"], 1):
         line = re.sub(r"(^|\s)#.*|\.?---+\.?", "", line)  # Comments and box lines
-        title = re.search(r"[^\W\d_]", line)
-        runs = re.findall(r"[.\d]{12,}|\d\.\d+E\+\d\d", line)
-        runs = runs or ["" if title else re.sub(r"[^.\d]", "", line)]
-        cells = max(runs, key=lambda run: ("E" in run, run.count(".") + run.count("0")))
+        title, long_runs = re.search(r"[^\W\d_]", line), re.findall(r"[.\d]{12,}", line)
+        require(not re.search(r"\dE\+\d", line), f"line {number}: {ROUNDED}")
+        cells = "" if title else re.sub(r"[^.\d]", "", line)
+        cells = max(long_runs, key=lambda run: run.count(".") + run.count("0"), default=cells)
         if grid and len(cells) != 9 and (cells or title):
-            raise UsageError(f"line {number}: the grid from {place} needs nine rows of nine cells")
+            raise ValueError(f"line {number}: the grid from {place} needs nine rows of nine cells")
         place, grid = place if grid else f"line {number}", grid + cells
         if cells and (len(cells) != 9 or len(grid) == 81):
             table[place], grid = (grid,), ""
     require(table, "no such file, or no puzzle in it: give 81 cells, with . or 0 for a blank")
-    return sudoku_tokens(table, 0)
+    return sudoku_tokens(table, 1)[:, 0]
 
 
 def solve(run_dir: Any, puzzles: Any, **changes: Any) -> list[Solution]:
@@ -1103,9 +1059,8 @@ def solve(run_dir: Any, puzzles: Any, **changes: Any) -> list[Solution]:
 def draw(solution: Solution) -> str:
     cells = [f" {d} " if c == "." else f"[{d}]" for c, d in zip(solution.puzzle, solution.grid)]
     rule, row = "+---------" * 3 + "+\n", "|{}{}{}" * 3 + "|\n"
-    verdict = "Solved in" if solution.solved else "WRONG: this grid breaks the rules, after"
-    grid = ((rule + row * 3) * 3 + rule).format(*cells)
-    return f"{grid}{verdict} {solution.loops} loops. [n] is a clue.\n"
+    verdict = "Solved in {} loops" if solution.solved else "WRONG after {} loops: breaks the rules"
+    return f"{(rule + row * 3) * 3}{rule}{verdict}. [n] is a clue.\n".format(*cells, solution.loops)
 
 
 # ====================================== Table and figures ======================================
@@ -1122,7 +1077,7 @@ PAPER = {  # The paper's exact match in %, as the mean of its seeds, by flags an
 
 def experiment(config: Config) -> tuple[str, int, float | None]:
     """What seeds have in common: their other flags, their T, and any figure from the paper."""
-    flags = describe(config, "seed", "memory_tokens", "eval_puzzles", "test_puzzles")
+    flags = describe(config, "seed", "memory_tokens", "test_puzzles")
     paper = PAPER.get(flags.removeprefix("paper"), {}).get(config.memory_tokens)
     return flags, config.memory_tokens, paper
 
@@ -1144,10 +1099,10 @@ def plot_runs(figure: Any, groups: dict[Any, list[dict[str, Any]]]) -> None:
     figure.legend(loc="outside upper center", ncols=3)
 
 
-def plot_model(figure: Any, model: Model) -> None:
+def plot_model(figure: Any, run: Any) -> None:
     """Accuracy by loop, to twice the trained depth; a Sudoku being solved; attention by head."""
-    config, test = model.config, load_data(model.config).test
-    depth, T = config.segments * config.max_ponder_steps, config.memory_tokens
+    config = (model := run.load()).config
+    test, depth = load_data(config).test, config.segments * config.max_ponder_steps
     questions, answers = test[: 256 * 81 // test.shape[-1]].swapaxes(0, 1)
     guesses, attention = jax.device_get(watch(model, questions, 2 * depth))
     right = (guesses == answers) | (answers == PAD)  # (loops, B, L)
@@ -1157,46 +1112,41 @@ def plot_model(figure: Any, model: Model) -> None:
     solved_at = right.all(2).argmax(0)  # Show the puzzle that took longest to solve.
     shown, loops = solved_at.argmax(), np.linspace(0, solved_at.max() or depth, 5).astype(int)
     for axes, t in zip(middle.subplots(1, 5) if model.task.sudoku else [], loops):
-        shade = np.where(right[t, shown], questions[shown] != BLANK, 2).reshape(9, 9)
-        axes.imshow(np.array([[1, 1, 1], [0.8, 0.8, 0.8], [1, 0.6, 0.6]])[shade])
-        axes.set(title=f"loop {t + 1}", xticks=[], yticks=[], xlabel="grey: clue, red: wrong")
-        for row, column, token in zip(ROW, COLUMN, guesses[t, shown]):
-            axes.text(column, row, "..123456789"[token], ha="center", va="center")
+        shade = np.where(right[t, shown], np.where(questions[shown] == BLANK, "w", "0.8"), "pink")
+        digits = np.maximum(guesses[t, shown] - 1, 0).reshape(9, 9)
+        axes.table(digits, shade.reshape(9, 9), cellLoc="center", bbox=(0, 0, 1, 1))
+        axes.set(title=f"loop {t + 1}", xticks=[], yticks=[], xlabel="grey: clue, pink: wrong")
     for head, weights in enumerate(attention):  # The grid lines part the memory from the cells.
         axes = bottom.add_subplot(1, len(attention), head + 1, title=f"head {head}", xlabel="key")
         axes.imshow(weights**0.5, extent=(0, len(weights), len(weights), 0))
-        axes.set(xticks=[T], yticks=[T], ylabel="query")
+        axes.set(xticks=[config.memory_tokens], yticks=[config.memory_tokens], ylabel="query")
         axes.grid(color="red")
 
 
-def tabulate(groups: dict[Any, list[dict[str, Any]]]) -> Iterator[str]:
-    yield "| settings | T | runs | exact match % | cell accuracy % | mean halt | minutes | paper |"
-    yield "|---" * 8 + "|"
-    units = {"exact_match": 100, "cell_accuracy": 100, "mean_halt": 1, "train_seconds": 1 / 60}
-    for (flags, T, paper), runs in groups.items():
-        cells = [re.sub(r"([\\|<*`\[])", r"\\\1", flags), T, len(runs)]
-        for values in ([unit * run[name] for run in runs] for name, unit in units.items()):
-            spread = f" ± {np.std(values, ddof=1):.1f}" if len(runs) > 1 else ""
-            cells.append(f"{np.mean(values):.1f}{spread}")
-        yield f"| {' | '.join(map(str, cells))} | {'' if paper is None else paper} |"
+def table_row(runs: list[dict[str, Any]], flags: str, T: int, paper: float | None) -> str:
+    cells = [re.sub(r"([\\|<*`\[])", r"\\\1", flags), T, len(runs)]
+    for name, unit in dict(exact_match=100, mean_halt=1, train_seconds=1 / 60).items():
+        values = [unit * run[name] for run in runs]
+        spread = f" ± {np.std(values, ddof=1):.1f}" if len(runs) > 1 else ""
+        cells.append(f"{np.mean(values):.1f}{spread}")
+    return f"| {' | '.join(map(str, cells))} | {'' if paper is None else paper} |"
 
 
 def report(run_dirs: list[str], out: str = "figures") -> None:
     """Print a table of finished runs. Draw their curves, and the inside of the best one."""
-    groups: dict[Any, list[dict[str, Any]]] = {}
+    groups: dict[Any, list[Any]] = collections.defaultdict(list)
     for run in map(Run, run_dirs):
-        key = experiment(Config(**run.settings()["config"] | {"data": run.settings()["source"]}))
+        key = experiment(run.settings()[0])
         require(result := run.read("result.json"), f"{run.folder} has not finished")
-        extras = {"history": run.read("metrics.jsonl"), "run": run}
-        groups.setdefault(key, []).append(result[0] | extras)
-    print(*tabulate(groups := dict(sorted(groups.items()))), sep="\n")
-    try:
-        from matplotlib import pyplot  # A notebook shows every figure that it makes.
-    except ImportError:
+        groups[key].append(result[0] | {"history": run.read("metrics.jsonl"), "run": run})
+    print("| settings | T | runs | exact match % | mean halt | minutes | paper % |")
+    print("|---" * 7 + "|", *(table_row(groups[key], *key) for key in sorted(groups)), sep="\n")
+    if not importlib.util.find_spec("matplotlib"):
         return print("For figures too: pip install matplotlib", file=sys.stderr)
+    pyplot = importlib.import_module("matplotlib.pyplot")  # A notebook shows its figures inline.
     best = max(itertools.chain(*groups.values()), key=lambda run: run["exact_match"])["run"]
     os.makedirs(out, exist_ok=True)
-    for name, plot, subject in (("runs", plot_runs, groups), ("model", plot_model, best.load())):
+    for name, plot, subject in (("runs", plot_runs, groups), ("model", plot_model, best)):
         plot(figure := pyplot.figure(figsize=(11, 7.5), layout="constrained"), subject)
         figure.savefig(f"{out}/{name}.png")
     print(f"Drew {out}/runs.png, and {out}/model.png from {best.folder}", file=sys.stderr)
@@ -1205,7 +1155,7 @@ def report(run_dirs: list[str], out: str = "figures") -> None:
 # ======================================== Command line =========================================
 
 
-def train_command(**flags: Any) -> None:
+def show_training(**flags: Any) -> None:
     result = train(config := Config(**flags))
     say(json.dumps(result, indent=2))
     if config.data == "demo" and not config.multihost:
@@ -1214,14 +1164,14 @@ def train_command(**flags: Any) -> None:
     say(f"Exact match: {result['exact_match']:.1%} of {result['puzzles']:,} test puzzles{paper}")
 
 
-def eval_command(run_dir: str, **flags: Any) -> None:
+def show_eval(run_dir: str, **flags: Any) -> None:
     model = Run(run_dir).load(**flags)
     data = load_data(model.config)
     require(data.task == model.task, f"{model.config.data} has other tokens than this run learned")
     print(json.dumps(evaluate(model, data, model.config.test_puzzles), indent=2))
 
 
-def solve_command(run_dir: str, puzzle: str, **flags: Any) -> None:
+def show_solutions(run_dir: str, puzzle: str, **flags: Any) -> None:
     for solution in solve(run_dir, puzzle, **flags):
         line = f"{solution.grid} {'solved' if solution.solved else 'WRONG'} {solution.loops}"
         print(draw(solution) if sys.stdout.isatty() else line)
@@ -1229,24 +1179,21 @@ def solve_command(run_dir: str, puzzle: str, **flags: Any) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
-    commands: dict[str, Any] = {"eval": eval_command, "solve": solve_command, "report": report}
+    commands: dict[str, Any] = {"eval": show_eval, "solve": show_solutions, "report": report}
     name = words[0] if words and words[0] in commands else ""
-    others = "Commands: utm FLAGS (trains), utm eval, utm solve, utm report. Each has a --help."
-    parser: Any = argparse.ArgumentParser(f"utm {name}", description=others, allow_abbrev=False)
-    parser.error = lambda message: require(False, message)  # One line, without the usage.
+    parser = argparse.ArgumentParser(f"utm {name or '[eval|solve|report]'}", allow_abbrev=False)
+    parser.error = functools.partial(require, False)  # type: ignore  # One line, and no usage.
+    for argument in {"eval": ["run_dir"], "solve": ["run_dir", "puzzle"]}.get(name, []):
+        parser.add_argument(argument)
     if name == "report":
         parser.add_argument("run_dirs", nargs="+")
         parser.add_argument("--out", default="figures", help="the folder for the figures")
-    elif name:
-        for argument in ("run_dir", "puzzle") if name == "solve" else ("run_dir",):
-            parser.add_argument(argument)
-        scope = ("data", "test_puzzles") if name == "eval" else ()
-        add_flags(parser, "test_loops", "stop_confidence", "batch_size", "dtype", *scope)
     else:
-        add_flags(parser)
+        loops = ["test_loops", "stop_confidence", "batch_size", "dtype"]
+        add_flags(parser, *{"": [], "solve": loops, "eval": [*loops, "data", "test_puzzles"]}[name])
     try:
-        commands.get(name, train_command)(**vars(parser.parse_args(words[bool(name) :])))
-    except (UsageError, OSError, csv.Error, json.JSONDecodeError) as error:
+        commands.get(name, show_training)(**vars(parser.parse_args(words[bool(name) :])))
+    except (ValueError, OSError, ImportError, csv.Error) as error:
         sys.exit(f"utm: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
