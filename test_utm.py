@@ -516,7 +516,7 @@ def test_generated_puzzles_have_one_solution():
     [
         ("question,answer", "{},{}", "utf-8"),
         ("Source;Question;Answer", "x;{};{}\r", "utf-8-sig"),
-        ("My puzzles, 2026\n\nquizzes\tsolutions", "{}\t{}\n\t", "utf-16"),
+        ("My puzzles, 2026\n\nquizzes\tsolutions", "{}\t{}\n\t\n  ", "utf-16"),
         ('"answer", "question", café', '"{1}", \'{0} ,é', "cp1252"),
     ],
 )
@@ -553,6 +553,12 @@ def test_strings_are_padded_without_telling_the_answers_length(tmp_path):
     assert data.task == utm.Task(7, False, True, " ,abé")
     assert data.train[:, 0].tolist() == [[6, 2, 5, 1], [4, 3, 1, 0], [4, 4, 1, 0]]
     assert data.train[:, 1].tolist() == [[5, 1, 1, 1], [5, 5, 5, 0], [4, 1, 1, 0]]
+
+
+def test_spaces_after_commas_follow_the_header(tmp_path):
+    for header, alphabet in (("question, answer", "ab"), ("question,answer", " ab")):
+        folder = write_csv(tmp_path, ["ab, ba"], header=header)
+        assert utm.load_data(utm.Config(data=folder)).task.alphabet == alphabet
 
 
 def test_a_maze_keeps_its_spaces(tmp_path):
@@ -649,7 +655,7 @@ def test_puzzles_in_any_mix_of_layouts(layouts, newline):
         ("." * 40 + "O" + "." * 40, "line 2: a Sudoku must have 81 cells"),
         (".........\n........", "line 3: the grid from line 2 needs nine rows"),
         (".........\n" * 8, "the grid from line 2 needs nine rows"),
-        ("x,4.705E+79", "line 2: a spreadsheet has rounded"),
+        ("x,4.705E+79", "line 2: a spreadsheet rounded"),
     ],
 )
 def test_a_bad_puzzle_is_refused_by_line(bad, cause):
@@ -663,7 +669,7 @@ def test_users_files():
     clean = utm.read_puzzles((folder / "clean.txt").read_text())
     assert len(clean) == 6
     for path in folder.iterdir():
-        content = utm.decode(path.read_bytes()).read()
+        content = utm.decode(path).read()
         if path.name.startswith("refuse"):
             with pytest.raises(ValueError, match="line 2: a spreadsheet|line 3: .* 81 cells"):
                 utm.read_puzzles(content)
@@ -839,16 +845,16 @@ def test_a_bucket_path_is_kept_as_it_is():
         ("--data nobody/nothing", "Offline, give --data a folder"),
         ("--data /no/such/folder", "no folder"),
         ("--data .", "train.csv"),
-        ("--data good/train.csv", "others a folder"),
+        ("--data good/train.csv", "give its folder"),
         ("--preset lm", "a text file"),
         ("--data columns", "an answer column"),
         ("--data short", "train.csv line 4: a Sudoku must have 81 cells"),
         ("--data letter", "train.csv line 4: a cell must be a digit"),
         ("--data extra", "train.csv line 4: more fields"),
         ("--data contradicts", "train.csv line 4: the answer contradicts its clues"),
-        ("--data rounded", "train.csv line 2: a spreadsheet has rounded"),
+        ("--data rounded", "train.csv line 2: a spreadsheet rounded"),
         ("--data long", "train.csv line 3: not 1 to 2048"),
-        ("--data words --preset fast", "this is not Sudoku"),
+        ("--data words --augment", "this is not Sudoku"),
         ("eval good", "holds no run"),
         ("solve good missing.txt", "no such file"),
     ],
@@ -881,9 +887,9 @@ def test_every_preset_learns(preset, tmp_path):
     rows = [f"{word},{word}" for word in dict.fromkeys(w[: 5 + i % 3] for i, w in enumerate(words))]
     Path("a.txt").write_text("the quick brown fox " * 100)
     flags = f"--preset {preset} {TINY} --batch_size 16 --test_puzzles 0 --test_loops 2 --steps 80"
-    flags += " --lr 2e-2 --warmup_steps 5 --ema_decay 0.5 --no-augment --layers 1 --context 8"
+    flags += " --lr 2e-2 --warmup_steps 5 --ema_decay 0.5 --layers 1 --context 8"
     flags += f" --data {'a.txt' if preset == 'lm' else write_csv(tmp_path, rows[40:], rows[:40])}"
-    flags += {"urm": " --forward_only_loops 1", "ut": ""}.get(preset, " --positions rope")
+    flags += " --forward_only_loops 1" if preset == "urm" else ""
     result = utm.train(configure(flags))
     if preset == "lm":
         assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))

@@ -53,7 +53,6 @@ except ImportError as error:
 NOTEBOOK_ARGS = "--preset demo"  # The flags that this file runs with when pasted into a cell.
 
 # ======================================== Configuration ========================================
-
 CARRIED = """--augment --disable_act --norm rms --post_norm --inject_input --step_signal none
     --optimizer muon --memory_tokens 0 --segments 16 --steps 50000 --eval_interval 5000"""
 PRESETS = {
@@ -79,8 +78,8 @@ def require(condition: object, message: str) -> None:
 
 def flag(default: Any, doc: str, *others: str, low: float = 0, high: float = 2**31 - 1) -> Any:
     """A field of Config: its value in the paper, its help, and its other choices or its range."""
-    about = dict(paper=default, doc=doc, choices=(default, *others) if others else None)
-    return dataclasses.field(default=None, metadata=about | {"range": (low, high)})
+    about = dict(paper=default, type=type(default), doc=doc, range=(low, high))
+    return dataclasses.field(default=None, metadata=about | {"of": others and (default, *others)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Config:
     optimizer: str = flag("adamw", "what updates the block's matrices", "muon")
     lr: float = flag(3e-4, "the peak learning rate")
     warmup_steps: int = flag(1000, "steps over which the learning rate rises from 0")
-    weight_decay: float = flag(0.01, "decoupled decay, on every parameter")
+    weight_decay: float = flag(0.01, "on every weight; with Muon, on its matrices (others: 0.01)")
     ema_decay: float = flag(0.999, "decay of the averaged weights that get evaluated", high=1)
     # Variants
     layers: int = flag(1, "layers in the looped block", low=1)
@@ -144,8 +143,8 @@ class Config:
         for field in dataclasses.fields(self):
             name, value, about = field.name, getattr(self, field.name), field.metadata
             value = preset.get(name, about["paper"]) if value is None else value
-            object.__setattr__(self, name, float(value) if field.type is float else value)
-            choices, (low, high) = about["choices"], about["range"]
+            object.__setattr__(self, name, float(value) if about["type"] is float else value)
+            choices, (low, high) = about["of"], about["range"]
             require(not choices or value in choices, f"--{name} must be one of {choices}")
             if not isinstance(value, str):
                 require(low <= value <= high, f"--{name} must be {low} to {high}, not {value}")
@@ -159,8 +158,8 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentP
     """Make a flag of each field of Config, or of those named."""
     for field in (f for f in dataclasses.fields(Config) if f.name in only or not only):
         about = field.metadata
-        kind: dict[str, Any] = {"type": field.type, "choices": about["choices"]}
-        kind = {"action": argparse.BooleanOptionalAction} if field.type is bool else kind
+        kind: dict[str, Any] = {"type": about["type"], "choices": about["of"] or None}
+        kind = {"action": argparse.BooleanOptionalAction} if about["type"] is bool else kind
         doc = f"{about['doc']} (paper: {about['paper']!r})"
         parser.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **kind)
     return parser
@@ -173,7 +172,6 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentP
 PAD, BLANK, MAX_LENGTH = 0, 1, 2048
 ROW, COLUMN = np.divmod(np.arange(81), 9)
 HOUSES = np.stack([ROW, COLUMN, ROW // 3 * 3 + COLUMN // 3])  # (3, 81): row, column and box
-ROUNDED = "a spreadsheet has rounded the digits away; format the column as text"
 Table = dict[str, Any]  # From a place, such as "train.csv line 2", to (question, answer, rating).
 
 
@@ -191,20 +189,22 @@ class Data(NamedTuple):
     ratings: np.ndarray = np.zeros(0)  # How hard each test puzzle is, where the data says.
 
 
-def decode(content: bytes) -> io.TextIOWrapper:
-    """The lines of a UTF-8 or UTF-16 file. Stray bytes of other encodings stay distinct."""
+def decode(path: Any) -> io.TextIOWrapper:
+    """The lines of a UTF-8 or UTF-16 file, or stdin. Bytes of other encodings stay distinct."""
+    content = sys.stdin.buffer.read() if path == "-" else epath.Path(path).read_bytes()
     return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "surrogateescape")
 
 
 def read_csv(path: epath.Path) -> Table:
     """Read the rows below the first line that names a question and an answer column."""
-    file, table = decode(path.read_bytes()), {}
+    file, table = decode(path), {}
     for top, line in enumerate(file, 1):
         header = re.sub("quizzes|puzzle", "question", re.sub("solutions?", "answer", line.lower()))
         names = [name.strip('" \n') for name in re.split("[,;\t|]", header)]
         if "question" in names and "answer" in names:
-            rows = csv.reader(file, delimiter=max(",;\t|", key=line.count))
-            for row in filter(any, rows):
+            comma = max(",;\t|", key=line.count)  # The header shows how fields are set apart.
+            rows = csv.reader(file, delimiter=comma, skipinitialspace=f"{comma} " in line)
+            for row in (row for row in rows if "".join(row).strip()):
                 place, cell = f"{path} line {top + rows.line_num}", dict(zip(names, row)).get
                 table[place] = cell("question", ""), cell("answer", ""), cell("rating", "")
                 require(not any(row[len(names) :]), f"{place}: more fields than the header names")
@@ -248,7 +248,7 @@ def sudoku_tokens(table: Table, columns: int) -> np.ndarray:
     grids = []
     for column in range(columns):
         texts = [row[column].strip(" '=\"") for row in table.values()]
-        refuse(table, ["E+" in text for text in texts], ROUNDED)
+        refuse(table, ["E+" in text for text in texts], "a spreadsheet rounded the digits")
         refuse(table, [len(text) != 81 for text in texts], "a Sudoku must have 81 cells")
         tokens = tokenise(texts, Task().alphabet + ".0", 81)
         refuse(table, ~tokens.all(1), "a cell must be a digit, or . or 0 for a blank")
@@ -267,7 +267,7 @@ def string_puzzles(table: Table) -> tuple[Task, np.ndarray]:
     size = np.array([list(map(len, texts)) for texts in columns])  # (2, rows)
     refuse(table, (size.min(0) < 1) | (size.max(0) > MAX_LENGTH), f"not 1 to {MAX_LENGTH} long")
     ends: Any = size[0] + (size[1] - size[0]).max(initial=0)
-    alphabet = "".join(sorted(set("".join(columns[0] + columns[1]))))
+    alphabet = "".join(sorted(set("".join(columns[0] + columns[1])) - {"\0"}))
     tokens = np.stack([tokenise(texts, alphabet, ends.max()) for texts in columns], axis=1)
     tokens = np.maximum(tokens, np.arange(ends.max()) < ends[:, None, None])
     return Task(len(alphabet) + 2, False, not tokens.all(), alphabet), tokens
@@ -315,14 +315,15 @@ def load_arrays(folder: epath.Path) -> Data:
     return Data(Task(V, sudoku=(V, x.shape[1], padded) == (11, 81, False), padded=padded), *splits)
 
 
-def load_text(path: epath.Path, context: int) -> Data:
+def load_text(path: epath.Path, config: Config) -> Data:
     """Variant: the answer to each byte is the next one. The last tenth is held out."""
     tokens, splits = np.frombuffer(path.read_bytes(), np.uint8).astype(np.uint16) + 1, []
+    require(config.causal, f"--data {path} is a file: give its folder, or use --preset lm for text")
     require(len(tokens) >= 20, f"{path} is too short to learn from")
     for part in np.split(tokens, [len(tokens) * 9 // 10]):
-        pairs = np.pad([part[:-1], part[1:]], [(0, 0), (0, -(len(part) - 1) % context)])
-        splits.append(pairs.reshape(2, -1, context).swapaxes(0, 1).copy())
-    return Data(Task(257, sudoku=False, padded=True), *splits)
+        pairs = np.pad([part[:-1], part[1:]], [(0, 0), (0, -(len(part) - 1) % config.context)])
+        splits.append(pairs.reshape(2, -1, config.context).swapaxes(0, 1).copy())
+    return Data(Task(257, sudoku=False, padded=True, alphabet="bytes"), *splits)
 
 
 def generate_sudoku(tries: int) -> np.ndarray:
@@ -345,13 +346,12 @@ def generate_sudoku(tries: int) -> np.ndarray:
 
 def load_data(config: Config) -> Data:
     path = epath.Path(config.data)
-    is_file = path.exists() and not path.is_dir()
-    require(is_file == config.causal, f"--data {path}: --causal takes a text file, others a folder")
+    require(path.exists() or not config.causal, f"no file {path}: give --data a text file")
     if config.data == "demo":
         return Data(Task(), *np.split(generate_sudoku(4000), [-512]))
     if (path / "train/dataset.json").exists():
         return load_arrays(path)
-    return load_text(path, config.context) if is_file else load_tables(path)
+    return load_text(path, config) if os.path.isfile(path) else load_tables(path)
 
 
 def augment(key: Array, puzzle: Array) -> Array:
@@ -399,9 +399,8 @@ class Embedding(nnx.Module):
         self.memory = weight(rngs, T, D, std=0.02) if T else None
         self.cell = weight(rngs, 81, D, std=std) if config.positions == "grid" else None  # Variant
 
-    def __call__(self, questions: Array) -> Array:
-        cell = 0 if self.cell is None else self.cell[...]
-        h = self.token[questions] + self.type[1] + cell  # (B, L, D)
+    def __call__(self, questions: Array) -> Array:  # (B, L) to (B, N, D)
+        h = self.token[questions] + self.type[1] + (0 if self.cell is None else self.cell[...])
         if self.memory is None:
             return h
         return jnp.concatenate([jnp.tile(self.memory[...] + self.type[0], (len(h), 1, 1)), h], 1)
@@ -599,7 +598,7 @@ class Model(nnx.Module):
             if kind == "sinusoid":  # Variant (Dehghani et al.): add the angles' sines and cosines.
                 u += jnp.concatenate([jnp.sin(angles(index, D)), jnp.cos(angles(index, D))], -1)
         mask = None
-        if self.task.padded:
+        if self.task.padded or config.causal:
             mask = jnp.pad(questions != PAD, [(0, 0), (N - L, 0)], constant_values=True)
             mask = mask[:, None, None, :] & (jnp.tri(N, dtype=bool) if config.causal else True)
         for layer in self.layers:
@@ -683,11 +682,11 @@ def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
     """The rate rises linearly from 0, then falls along a cosine to 1e-5 at the last step."""
     warmup, floor = min(config.warmup_steps, steps - 1), min(1e-5, config.lr)
     rate = optax.warmup_cosine_decay_schedule(0.0, config.lr, warmup, steps, floor)
-    decay = config.weight_decay
+    decay = config.weight_decay if config.optimizer == "adamw" else 0.01
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=decay))
     if config.optimizer == "adamw":
         return adamw
-    muon = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)
+    muon = optax.contrib.muon(rate, weight_decay=config.weight_decay, consistent_rms=0.2)
 
     def group(path: Any, array: Array) -> str:  # Tables, read-outs and vectors stay on AdamW.
         return "muon" if path[0].name == "layers" and array.ndim == 2 else "adamw"
@@ -810,7 +809,7 @@ def evaluate(model: Model, data: Data, count: int = 0) -> dict[str, Any]:
     result: dict[str, Any] = {name: float(value) for name, value in summarise(scores).items()}
     solved, loops = scores["correct"] == scores["cells"], scores["loops"]
     result |= {"puzzles": len(solved), "mean_loops": loops.mean(), "max_loops": int(loops.max())}
-    result |= {"bits_per_byte": result["loss"] / np.log(2)} if model.config.causal else {}
+    result |= {"bits_per_byte": result["loss"] / np.log(2)} if data.task.alphabet == "bytes" else {}
     ratings = data.ratings[: len(solved)]
     for low, high in itertools.pairwise([0, 1, 10, 30, 100, np.inf]):
         if (band := (low <= ratings) & (ratings < high)).any():
@@ -850,8 +849,8 @@ def describe(config: Config, *omit: str) -> str:
     preset, words = vars(Config(preset=config.preset)), [config.preset]
     for name, value in vars(config).items():
         if value != preset[name] and name not in omit and not FREE.match(name):
-            switch = f"--{name}" if value else f"--no-{name}"
-            words += [switch] if isinstance(value, bool) else [f"--{name}", str(value)]
+            words += [f"--no-{name}" if value is False else f"--{name}"]
+            words += [] if isinstance(value, bool) else [str(value)]
     return shlex.join(words)
 
 
@@ -922,7 +921,7 @@ class Run:
             saved, notes = manager.restore(step, args=args), manager.metadata(step).custom_metadata
             require(jax.tree.map(int, checksums(saved)).items() <= notes["checksums"].items(), "")
         except Exception as error:
-            advice = "is damaged: delete it to go back to the one before"
+            advice = "is damaged or unreadable: move it away to go back to the one before"
             raise ValueError(f"{self.folder}/checkpoints/{step} {advice}") from error
         return jax.tree.unflatten(jax.tree.structure(like), map(saved.get, wanted)), notes[
             "seconds"
@@ -970,8 +969,7 @@ def fit(run: Run, state: TrainState, step_fn: Any, data: Data, steps: int) -> tu
             seconds += time.perf_counter() - started
             bar.update()
             if step == first + 1 and jax.default_backend() == "cpu":
-                hours = seconds / step * (steps - step) / 3600
-                say(f"No TPU or GPU found. On this CPU, expect up to {hours:,.2f} hours.")
+                say(f"Only a CPU found: up to {seconds / step * (steps - first) / 3600:.2f} hours")
             if logs:
                 history.append(record | (monitor(state.ema, data) if tests else {}))
                 run.write("metrics.jsonl", *history)
@@ -992,8 +990,10 @@ def train(config: Config) -> dict[str, Any]:
     data = load_data(config)
     steps = config.steps or config.epochs * (len(data.train) // B)
     require(steps, f"{len(data.train)} rows are fewer than --batch_size {B}, so give --steps")
-    generic = not config.augment and config.positions != "grid"
-    require(data.task.sudoku or generic, "this is not Sudoku: use --no-augment --positions rope")
+    if not data.task.sudoku:  # A preset does without its Sudoku parts; asking for them is an error.
+        require(not re.search("--augment|--positions grid", flags), f"{flags}: this is not Sudoku")
+        positions = "rope" if config.positions == "grid" else config.positions
+        config = dataclasses.replace(config, augment=False, positions=positions)
     name = re.sub(r"[^\w.]+", "-", flags)[:80] + f"-{zlib.crc32(flags.encode()):08x}"
     run = Run(config.run_dir or f"{os.getenv('UTM_RUNS', 'runs')}/{name}")
     run.claim(config, data)
@@ -1016,7 +1016,6 @@ def train(config: Config) -> dict[str, Any]:
 
 
 # ==================================== Solving your puzzles =====================================
-
 # `grid` has the clues and the model's digits. `solved` is a check of the rules, made afterwards.
 Solution = collections.namedtuple("Solution", "puzzle grid solved loops")
 
@@ -1030,7 +1029,7 @@ def read_puzzles(text: str) -> np.ndarray:
     for number, line in enumerate([*text.splitlines(), "end"], 1):
         line = re.sub(r"(^|\s)#.*|\.?---+\.?", "", line)  # Comments and box lines
         title, long_runs = re.search(r"[^\W\d_]", line), re.findall(r"[.\d]{12,}", line)
-        require(not re.search(r"\dE\+\d", line), f"line {number}: {ROUNDED}")
+        require(not re.search(r"\dE\+\d", line), f"line {number}: a spreadsheet rounded the digits")
         cells = "" if title else re.sub(r"[^.\d]", "", line)
         cells = max(long_runs, key=lambda run: run.count(".") + run.count("0"), default=cells)
         if grid and len(cells) != 9 and (cells or title):
@@ -1044,10 +1043,8 @@ def read_puzzles(text: str) -> np.ndarray:
 
 def solve(run_dir: Any, puzzles: Any, **changes: Any) -> list[Solution]:
     """Solve the puzzles in a piece of text, in a file, or on standard input ("-")."""
-    if puzzles == "-" or os.path.exists(puzzles):
-        content = sys.stdin.buffer.read() if puzzles == "-" else epath.Path(puzzles).read_bytes()
-        puzzles = decode(content).read()
-    clues, model = read_puzzles(str(puzzles)), Run(run_dir).load(**changes)
+    text = decode(puzzles).read() if puzzles == "-" or os.path.exists(puzzles) else str(puzzles)
+    clues, model = read_puzzles(text), Run(run_dir).load(**changes)
     require(model.task.sudoku, f"{run_dir} was not trained on Sudoku")
     scores, _ = predict(model, np.stack([clues, np.zeros_like(clues)], axis=1))
     grids = np.where(clues == BLANK, scores["guess"].clip(2), clues)
@@ -1064,7 +1061,6 @@ def draw(solution: Solution) -> str:
 
 
 # ====================================== Table and figures ======================================
-
 PAPER = {  # The paper's exact match in %, as the mean of its seeds, by flags and then by T.
     "": {0: 2.5, 4: 38.9, 8: 57.4, 16: 56.9, 32: 56.4, 64: 38.7},
     " --router_init_bias 0.0": {0: 3.6, 8: 4.9, 16: 34.7, 32: 21.7, 64: 40.5},
@@ -1133,12 +1129,13 @@ def table_row(runs: list[dict[str, Any]], flags: str, T: int, paper: float | Non
 
 
 def report(run_dirs: list[str], out: str = "figures") -> None:
-    """Print a table of finished runs. Draw their curves, and the inside of the best one."""
+    """Print a table of those that have finished. Draw their curves, and inside the best one."""
     groups: dict[Any, list[Any]] = collections.defaultdict(list)
     for run in map(Run, run_dirs):
-        key = experiment(run.settings()[0])
-        require(result := run.read("result.json"), f"{run.folder} has not finished")
-        groups[key].append(result[0] | {"history": run.read("metrics.jsonl"), "run": run})
+        key, history = experiment(run.settings()[0]), run.read("metrics.jsonl")
+        for result in run.read("result.json"):  # None until the run has finished.
+            groups[key].append(result | {"history": history, "run": run})
+    require(groups, "none of these runs has finished")
     print("| settings | T | runs | exact match % | mean halt | minutes | paper % |")
     print("|---" * 7 + "|", *(table_row(groups[key], *key) for key in sorted(groups)), sep="\n")
     if not importlib.util.find_spec("matplotlib"):
@@ -1193,7 +1190,7 @@ def main(argv: list[str] | None = None) -> None:
         add_flags(parser, *{"": [], "solve": loops, "eval": [*loops, "data", "test_puzzles"]}[name])
     try:
         commands.get(name, show_training)(**vars(parser.parse_args(words[bool(name) :])))
-    except (ValueError, OSError, ImportError, csv.Error) as error:
+    except (ValueError, OSError, ImportError, csv.Error, jax.errors.JaxRuntimeError) as error:
         sys.exit(f"utm: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
