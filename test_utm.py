@@ -555,6 +555,13 @@ def test_strings_are_padded_without_telling_the_answers_length(tmp_path):
     assert data.train[:, 1].tolist() == [[5, 1, 1, 1], [5, 5, 5, 0], [4, 1, 1, 0]]
 
 
+def test_a_long_csv_keeps_its_rows_and_line_numbers(tmp_path):
+    data = utm.load_data(utm.Config(data=write_csv(tmp_path, ROWS * 99, ROWS)))
+    assert (data.train == np.tile(PUZZLES, (99, 1, 1))).all() and (data.test == PUZZLES).all()
+    folder = write_csv(tmp_path, [*ROWS * 99, "1,2"], ROWS)
+    assert f"train.csv line {len(ROWS) * 99 + 2}:" in refusal(f"--data {folder}")
+
+
 def test_spaces_after_commas_follow_the_header(tmp_path):
     for header, alphabet in (("question, answer", "ab"), ("question,answer", " ab")):
         folder = write_csv(tmp_path, ["ab, ba"], header=header)
@@ -676,7 +683,9 @@ def test_users_files():
             continue
         np.testing.assert_array_equal(utm.read_puzzles(content), clean)
         if path.suffix == ".csv":
-            np.testing.assert_array_equal(utm.sudoku_tokens(utm.read_csv(path), 2)[:, 0], clean)
+            np.testing.assert_array_equal(
+                utm.sudoku_tokens(dict(utm.read_csv(path)), 2)[:, 0], clean
+            )
 
 
 def test_solve_marks_a_wrong_grid(carried, capsys, monkeypatch):
@@ -828,6 +837,16 @@ def test_two_processes_give_the_numbers_of_one(carried):
     assert_same_numbers("run", carried[1])
 
 
+def test_a_run_folder_of_format_1_opens_whole():
+    shutil.unpack_archive(HERE / ".ci/run-format-1.zip")
+    run = utm.Run("run")
+    config, [result] = run.settings()[0], run.read("result.json")
+    data = utm.load_data(config)
+    state, _ = run.restore(utm.compile_training(config, data, config.steps)[0])
+    assert state.step == config.steps and state.pool.stays.any()
+    close(utm.evaluate(run.load(), data, config.test_puzzles)["loss"], result["loss"])
+
+
 def test_a_bucket_path_is_kept_as_it_is():
     assert str(utm.Run("gs://bucket/run").folder / "config.json") == "gs://bucket/run/config.json"
     assert isinstance(utm.Run("run").folder, epath.Path) and utm.Run("run").folder.is_absolute()
@@ -847,7 +866,7 @@ def test_a_bucket_path_is_kept_as_it_is():
         ("--data .", "train.csv"),
         ("--data good/train.csv", "give its folder"),
         ("--preset lm", "a text file"),
-        ("--data columns", "an answer column"),
+        ("--data columns", "train.csv has no rows under question and answer"),
         ("--data short", "train.csv line 4: a Sudoku must have 81 cells"),
         ("--data letter", "train.csv line 4: a cell must be a digit"),
         ("--data extra", "train.csv line 4: more fields"),

@@ -170,8 +170,7 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentP
 # Token 0 is padding, which is neither attended to nor scored; 1 is a blank; 2..10 are the digits.
 
 PAD, BLANK, MAX_LENGTH = 0, 1, 2048
-ROW, COLUMN = np.divmod(np.arange(81), 9)
-HOUSES = np.stack([ROW, COLUMN, ROW // 3 * 3 + COLUMN // 3])  # (3, 81): row, column and box
+HOUSES = np.array([(i // 9, i % 9, i // 27 * 3 + i % 9 // 3) for i in range(81)]).T  # Row, col, box
 Table = dict[str, Any]  # From a place, such as "train.csv line 2", to (question, answer, rating).
 
 
@@ -195,9 +194,9 @@ def decode(path: Any) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "surrogateescape")
 
 
-def read_csv(path: epath.Path) -> Table:
+def read_csv(path: epath.Path) -> Iterator[tuple[str, Any]]:
     """Read the rows below the first line that names a question and an answer column."""
-    file, table = decode(path), {}
+    file, where = decode(path), f"{path} line "
     for top, line in enumerate(file, 1):
         header = re.sub("quizzes|puzzle", "question", re.sub("solutions?", "answer", line.lower()))
         names = [name.strip('" \n') for name in re.split("[,;\t|]", header)]
@@ -205,13 +204,13 @@ def read_csv(path: epath.Path) -> Table:
             comma = max(",;\t|", key=line.count)  # The header shows how fields are set apart.
             rows = csv.reader(file, delimiter=comma, skipinitialspace=f"{comma} " in line)
             for row in (row for row in rows if "".join(row).strip()):
-                place, cell = f"{path} line {top + rows.line_num}", dict(zip(names, row)).get
-                table[place] = cell("question", ""), cell("answer", ""), cell("rating", "")
-                require(not any(row[len(names) :]), f"{place}: more fields than the header names")
-    return table
+                place, cell = where + str(top + rows.line_num), dict(zip(names, row)).get
+                if any(row[len(names) :]):
+                    raise ValueError(f"{place}: more fields than the header names")
+                yield place, (cell("question", ""), cell("answer", ""), cell("rating", ""))
 
 
-def read_hub(name: str, split: str) -> Table:
+def read_hub(name: str, split: str) -> Iterator[tuple[str, Any]]:
     """Download a split. It must be read as text, or an answer's 81 digits would become a float."""
     try:
         load_dataset = importlib.import_module("datasets").load_dataset  # Slow, so only if needed.
@@ -221,7 +220,7 @@ def read_hub(name: str, split: str) -> Table:
         raise ValueError(f"no folder {name}, and its download failed: {error}. {advice}") from error
     column = rows.to_dict().get
     cells = zip(column("question", []), column("answer", []), column("rating", [""] * len(rows)))
-    return {f"{name} {split}.csv line {number}": row for number, row in enumerate(cells, 2)}
+    return ((f"{name} {split}.csv line {number}", row) for number, row in enumerate(cells, 2))
 
 
 def refuse(table: Table, bad: Any, cause: str) -> None:
@@ -232,8 +231,7 @@ def tokenise(texts: Sequence[str], alphabet: str, length: int) -> np.ndarray:
     """Look up all characters at once: (rows, length). One outside the alphabet becomes PAD."""
     lookup = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(alphabet) + 1))
     lookup[list(map(ord, alphabet))] = range(2, len(alphabet) + 2)
-    chunks = (np.array(texts[i : i + 10_000], f"U{length}") for i in range(0, len(texts), 10_000))
-    return np.concatenate([lookup[chunk.view(np.uint32)] for chunk in chunks]).reshape(-1, length)
+    return lookup[np.array(texts, f"U{length}").view(np.uint32)].reshape(-1, length)
 
 
 def breaks_rules(grids: np.ndarray) -> np.ndarray:
@@ -288,17 +286,19 @@ def load_tables(source: epath.Path) -> Data:
     key = "-".join([f"{zlib.crc32(f.read_bytes()):x}" for f in files] if local else source.parts)
     cache = epath.Path(os.getenv("UTM_CACHE", "~/.cache/utm")).expanduser() / f"{key}.v1.npz"
     if not cache.exists():
-        train, test = (read_csv(f) if local else read_hub(str(source), f.stem) for f in files)
-        for file, table in zip(files, (train, test)):
-            require(table, f"{file} has no rows under a question column and an answer column")
-        sample = ["\n".join(row[:2]) for row in itertools.islice(train.values(), 100)]
+        train, rest = (read_csv(f) if local else read_hub(str(source), f.stem) for f in files)
+        head, test = dict(itertools.islice(train, 100)), dict(rest)
+        require(head and test, f"{files[bool(head)]} has no rows under question and answer columns")
+        sample = ["\n".join(row[:2]) for row in head.values()]
         if np.mean([bool(re.search(r"(?m)^\W*([.\d]{81}|.*E\+80)\W*$", s)) for s in sample]) > 0.5:
-            task, tokens = Task(), sudoku_tokens(train | test, 2)
+            chunks = iter(lambda: dict(itertools.islice(train, 2000)), {})  # To bound the memory
+            parts = [sudoku_tokens(table, 2) for table in itertools.chain([head], chunks, [test])]
+            task, tokens = Task(), np.concatenate(parts)
         else:
-            task, tokens = string_puzzles(train | test)
+            task, tokens = string_puzzles(head | dict(train) | test)
         ratings = [int(r) if str(r).strip().isdecimal() else -1 for *_, r in test.values()]
         with replacing(cache) as out:
-            np.savez(out, json.dumps(task), *np.split(tokens, [len(train)]), ratings)
+            np.savez(out, json.dumps(task), *np.split(tokens, [-len(test)]), ratings)
     description, *arrays = np.load(cache).values()
     return Data(Task(*json.loads(description.item())), *arrays)
 
@@ -580,9 +580,8 @@ def halt(old: Thought, u: Array, p: Array, logits: Array, last: Array) -> tuple[
 class Model(nnx.Module):
     def __init__(self, config: Config, task: Task, rngs: nnx.Rngs) -> None:
         self.config, self.task = config, task
-        D, K = config.hidden_size, config.max_ponder_steps
+        D, K, learned = config.hidden_size, config.max_ponder_steps, config.step_signal == "learned"
         self.embedding = Embedding(config, task.vocab, rngs)
-        learned = config.step_signal == "learned"
         self.step_embedding = weight(rngs, K, D, std=D**-0.5) if learned else None
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config.layers)])
         deep_start = nnx.initializers.constant(config.router_init_bias)
@@ -1092,6 +1091,7 @@ def plot_runs(figure: Any, groups: dict[Any, list[dict[str, Any]]]) -> None:
                 points = {line["step"]: line[name] for line in run["history"] if name in line}
                 axes.plot(list(points), list(points.values()), f"C{index}.-", markersize=2)
             axes.set(xlabel="training step", ylabel=name)
+    curves[-1].set_yscale("symlog", linthresh=1e-3)
     figure.legend(loc="outside upper center", ncols=3)
 
 
