@@ -439,7 +439,8 @@ def test_muon_orthogonalises_at_the_scale_of_adamw():
     updates, _ = jax.jit(lambda m: optimizer.update(m, optimizer.init(m), m))(model)
     spectrum = np.linalg.svd(updates.layers[0].mlp.up[...], compute_uv=False) / (0.2 * 42**0.5)
     assert spectrum.min() > 0.6 and spectrum.max() < 1.25
-    close(np.abs(updates.head.kernel[...]), 1, 1e-3)
+    head = model.head.kernel[...]  # AdamW's first step is the gradient's sign, and its own decay.
+    close(updates.head.kernel[...], -np.sign(head) - 0.01 * head, 1e-3)
 
 
 def test_the_schedule_and_the_decay():
@@ -873,7 +874,7 @@ def test_a_bucket_path_is_kept_as_it_is():
         ("--data contradicts", "train.csv line 4: the answer contradicts its clues"),
         ("--data rounded", "train.csv line 2: a spreadsheet rounded"),
         ("--data long", "train.csv line 3: not 1 to 2048"),
-        ("--data words --augment", "this is not Sudoku"),
+        ("--data words --augment --steps 1", "this is not Sudoku"),
         ("eval good", "holds no run"),
         ("solve good missing.txt", "no such file"),
     ],
