@@ -815,7 +815,8 @@ def assert_same_numbers(folder, reference):
 
 def test_four_devices_resume_the_run_of_one_and_give_its_numbers(carried):
     shutil.copytree(carried[1], "run", ignore=shutil.ignore_patterns("40", "result.json"))
-    assert "4 x cpu" in finish(launch(f"{carried[0]} --run_dir run", JAX_NUM_CPU_DEVICES="4"))
+    out = finish(launch(f"{carried[0]} --run_dir run", JAX_NUM_CPU_DEVICES="4"))
+    assert "4 x cpu (no TPU or GPU was found)" in out and "This CPU may need" in out
     assert_same_numbers("run", carried[1])
     assert utm.solve("run", text(PUZZLES[0, 1]))[0].solved  # And one device reads what four wrote.
 

@@ -968,7 +968,7 @@ def fit(run: Run, state: TrainState, step_fn: Any, data: Data, steps: int) -> tu
             seconds += time.perf_counter() - started
             bar.update()
             if step == first + 1 and jax.default_backend() == "cpu":
-                say(f"Only a CPU found: up to {seconds / step * (steps - first) / 3600:.2f} hours")
+                say(f"This CPU may need up to {seconds / step * (steps - first) / 3600:.2f} hours")
             if logs:
                 history.append(record | (monitor(state.ema, data) if tests else {}))
                 run.write("metrics.jsonl", *history)
@@ -996,8 +996,8 @@ def train(config: Config) -> dict[str, Any]:
     name = re.sub(r"[^\w.]+", "-", flags)[:80] + f"-{zlib.crc32(flags.encode()):08x}"
     run = Run(config.run_dir or f"{os.getenv('UTM_RUNS', 'runs')}/{name}")
     run.claim(config, data)
-    device = f"{devices} x {jax.devices()[0].device_kind}"
-    say(f"Run: {run.folder}\nDevice: {device}")
+    device, cpu = f"{devices} x {jax.devices()[0].device_kind}", jax.default_backend() == "cpu"
+    say(f"Run: {run.folder}\nDevice: {device}" + (" (no TPU or GPU was found)" if cpu else ""))
     say(f"Data: {config.data}, {len(data.train):,} to train on and {len(data.test):,} to test")
     if finished := run.read("result.json"):
         say("This run has already finished.")
