@@ -827,10 +827,11 @@ def monitor(model: Model, data: Data) -> dict[str, Any]:
     """The periodic evaluation, with the share of each head's attention in each quadrant."""
     result, T = evaluate(model, data, model.config.eval_puzzles), model.config.memory_tokens
     record = {f"eval_{name}": result[name] for name in result if name != "eval_seconds"}
-    attention = np.array(watch(model, data.test[:8, 0])[1])
-    parts = {"memory": slice(T), "cell": slice(T, None)} if T else {}
-    for a, b in itertools.product(parts, parts):
-        record[f"{a}_to_{b}"] = attention[:, parts[a], parts[b]].sum(2).mean(1).tolist()
+    if T:
+        attention = np.array(watch(model, data.test[:8, 0])[1])
+        parts = {"memory": slice(T), "cell": slice(T, None)}
+        for a, b in itertools.product(parts, parts):
+            record[f"{a}_to_{b}"] = attention[:, parts[a], parts[b]].sum(2).mean(1).tolist()
     return record
 
 
@@ -922,9 +923,8 @@ class Run:
         except Exception as error:
             advice = "is damaged or unreadable: move it away to go back to the one before"
             raise ValueError(f"{self.folder}/checkpoints/{step} {advice}") from error
-        return jax.tree.unflatten(jax.tree.structure(like), map(saved.get, wanted)), notes[
-            "seconds"
-        ]
+        arrays = [saved[name] for name in wanted]
+        return jax.tree.unflatten(jax.tree.structure(like), arrays), notes["seconds"]
 
     def load(self, **changes: Any) -> Model:
         """The averaged weights, on the devices here, with any test-time settings changed."""
