@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs one of the paper's experiments, a job at a time, and reports on it.
+# Runs one of the paper's experiments, and reports on it.
 #
-#   ./run_sweep.sh [memory|trap|ponder|depth|ablation|speed] [flags for every run]
+#   ./run_sweep.sh [findings|controls|memory|trap|ponder|depth|ablation|speed] [flags for every run]
 #
 # SEEDS="0 42" and MEMORY_TOKENS="0 16" narrow a sweep, and PYTHON names the interpreter.
 # --run_dir is the folder that holds the runs. Started again, a sweep skips the finished runs and
@@ -11,15 +11,25 @@ set -uo pipefail
 python=${PYTHON:-python}
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
+touch "$scratch/finished" "$scratch/failed"
 trap 'rm -rf "$scratch"' EXIT
-trap 'exit 130' INT TERM
+
+# Pass a signal on to the running jobs, which save their step, and wait for them.
+stop() {
+  trap '' INT TERM HUP
+  # shellcheck disable=SC2046 # One word for each job
+  kill $(jobs -p) 2>/dev/null
+  wait
+  exit 130
+}
+trap stop INT TERM HUP
 
 sweep=memory
 if [[ $# -gt 0 && $1 != -* ]]; then
   sweep=$1
   shift
 fi
-flags=() finished=() failed=()
+flags=() report_flags=()
 while [[ $# -gt 0 ]]; do
   case $1 in
     -h | --help) sed -n '2,8s/^# \{0,1\}//p' "$0" && exit ;;
@@ -30,17 +40,35 @@ while [[ $# -gt 0 ]]; do
   shift
 done
 
-# One job. Its own flags come last, so that they win over the shared ones.
+# One job. Its own flags come last, so that they win over the shared ones. It runs in the
+# background because only `wait` can be interrupted by a signal.
+lane=0 lanes=1 count=0
 run() {
-  local status=0
+  ((count++ % lanes == lane)) || return 0
+  local status=0 output=$scratch/output-$lane
   echo "== $sweep: $*"
-  "$python" -u "$here/utm.py" ${flags[@]+"${flags[@]}"} "$@" | tee -i "$scratch/output" || status=$?
+  mkfifo "$output.pipe"
+  (trap '' INT TERM HUP && exec tee "$output") <"$output.pipe" &
+  "$python" -u "$here/utm.py" ${flags[@]+"${flags[@]}"} "$@" >"$output.pipe" &
+  wait $! || status=$?
+  wait
+  rm "$output.pipe"
   case $status in
-    0) finished+=("$(sed -n 's/^Run: //p' "$scratch/output")") ;;
+    0) sed -n 's/^Run: //p' "$output" >>"$scratch/finished" ;;
     130) exit 130 ;;
-    *) failed+=("$*") ;;
+    *) echo "Failed: $*" >>"$scratch/failed" ;;
   esac
   return $status
+}
+
+# side_by_side FUNCTION: share its jobs between JOBS processes on the CPU, each with one thread.
+side_by_side() {
+  export JAX_PLATFORMS=cpu
+  lanes=${JOBS:-2}
+  for ((lane = 0; lane < lanes; lane++)); do
+    (trap stop TERM HUP && NPROC=1 "$1") &
+  done
+  wait
 }
 
 # grid "T VALUES" FLAGS...: one job for each T and seed.
@@ -56,8 +84,24 @@ grid() {
 # setting NAME: its value under the shared flags and their preset.
 setting() {
   PYTHONPATH=$here "$python" -c 'import argparse, sys, utm
-flags = utm.add_flags(argparse.ArgumentParser()).parse_args(sys.argv[2:])
-print(getattr(utm.Config(**vars(flags)), sys.argv[1]))' "$1" ${flags[@]+"${flags[@]}"}
+flags = utm.parse(argparse.ArgumentParser(), sys.argv[2:])
+print(getattr(utm.Config(**flags), sys.argv[1]))' "$1" ${flags[@]+"${flags[@]}"}
+}
+
+controls() {
+  grid "0 $memory"
+  grid 0 --cell_embedding
+  grid "$memory" --blind_memory
+}
+
+findings() {
+  controls
+  grid "1 2 32"
+  grid "0 $memory" --steps $((2 * steps))
+  grid "$memory" --router_init_bias 0
+  grid "$memory" --router_init_bias 1
+  grid "$memory" --ponder_lambda "${LAMBDA:-0.001}"
+  grid "$memory" --ponder_lambda "${LAMBDA:-0.001}" --lambda_warmup_steps "$steps"
 }
 
 # timed LABEL FLAGS...: one job, and its row of the speed table.
@@ -73,6 +117,17 @@ print("", label, *(f"{x:.1f}" for x in cells), peak or "", seconds, "", sep=" | 
 }
 
 case $sweep in
+  findings | controls) # On the mini preset. They set T themselves, so only SEEDS narrows them.
+    unset MEMORY_TOKENS
+    flags=(--preset mini ${flags[@]+"${flags[@]}"})
+    memory=$(setting memory_tokens) && steps=$(setting steps) || exit 1
+    if [[ $sweep == findings ]]; then
+      report_flags=(--findings)
+      side_by_side findings
+    else
+      SEEDS=${SEEDS:-0 42 123 1 2} side_by_side controls
+    fi
+    ;;
   memory)
     grid "0 8 16 32 64"
     ;;
@@ -93,9 +148,8 @@ case $sweep in
     ;;
   ablation) # The fast preset, less one part at a time.
     flags=(--preset fast ${flags[@]+"${flags[@]}"})
-    for change in "" "--memory_tokens 4" "--segments 1" "--pool 1" --no-inject_input \
-      --no-post_norm "--positions rope" --no-augment "--optimizer adamw" "--state_noise 0.3" \
-      "--layers 1 --max_ponder_steps $((2 * $(setting max_ponder_steps)))"; do
+    for change in "" --no-hints "--test_noise 1" "--pool 1" --no-augment "--optimizer adamw" \
+      "--state_noise 0.1" "--no-candidates --hidden_size 72 --num_heads 3"; do
       read -ra words <<<"$change"
       for seed in ${SEEDS:-0}; do run ${words[@]+"${words[@]}"} --seed "$seed"; done
     done
@@ -111,7 +165,7 @@ case $sweep in
     timed "Muon" --optimizer muon
     timed "a quarter of the batch" --batch_size $((batch / 4))
     timed "four times the batch" --batch_size $((batch * 4))
-    if grep -q 'x cpu' "$scratch/output"; then
+    if grep -q 'x cpu' "$scratch/output-0"; then
       JAX_NUM_CPU_DEVICES=4 timed "four simulated devices"
     fi
     echo "| case | step ms | test puzzles/s | loops | compile s | peak GiB | process s |"
@@ -119,18 +173,21 @@ case $sweep in
     sed 's/^ //; s/ $//' "$scratch/table"
     TIMEFORMAT='--help: %R s'
     time "$python" "$here/utm.py" --help >/dev/null
-    finished=()
+    : >"$scratch/finished"
     ;;
   *)
-    echo "run_sweep.sh: no sweep named '$sweep': try memory, trap, ponder, depth, ablation or speed" >&2
+    echo "run_sweep.sh: no sweep named '$sweep': see ./run_sweep.sh --help" >&2
     exit 2
     ;;
 esac
 
+# On a pod only the first host has printed any runs. It reports alone, so it must use its CPU.
+if [[ " ${flags[*]-} " == *" --multihost "* ]]; then export JAX_PLATFORMS=cpu; fi
+finished=()
+while IFS= read -r folder; do finished+=("$folder"); done <"$scratch/finished"
 if [[ ${#finished[@]} -gt 0 ]]; then
-  "$python" "$here/utm.py" report "${finished[@]}" --out "figures/$sweep" || failed+=(report)
+  "$python" "$here/utm.py" report "${finished[@]}" --out "figures/$sweep" \
+    ${report_flags[@]+"${report_flags[@]}"} || echo "Failed: report" >>"$scratch/failed"
 fi
-if [[ ${#failed[@]} -gt 0 ]]; then
-  printf 'Failed: %s\n' "${failed[@]}" >&2
-  exit 1
-fi
+cat "$scratch/failed" >&2
+[[ ! -s $scratch/failed ]]

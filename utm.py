@@ -1,104 +1,109 @@
 """Universal Transformers Need Memory (Sapunov, arXiv 2604.21999), in one file.
 
-    python utm.py --preset demo                  learn easy Sudoku on a laptop, offline
+    python utm.py --preset mini                  the paper's model on 6 x 6 Sudoku, in a minute
     python utm.py --memory_tokens 16 --seed 0    the paper's run, on a TPU or GPU
     python utm.py eval RUN_DIR                   score a saved run
-    python utm.py solve RUN_DIR PUZZLE           solve a puzzle, a file of them, or - (stdin)
-    python utm.py report RUN_DIR...              a table and figures
 
 One transformer block is applied again and again, so depth costs no parameters. The paper adds:
-  - memory tokens, a scratchpad beside the puzzle, without which it does not learn Sudoku;
+  - memory tokens, extra tokens beside the puzzle, without which it does not learn Sudoku;
   - Adaptive Computation Time (ACT), by which each token decides when it has thought enough;
   - a deep start for the router that decides, which otherwise settles on thinking too little.
 
-The defaults are the paper's. Lines marked "Variant" serve the other presets: skip them at first.
+The method runs from "Memory tokens" to "Evaluation". What follows it is speed and plumbing.
 
 Shapes: B batch, L cells, T memory tokens, N = T + L, D width, H heads, K loops, V vocabulary.
 """
 
 import argparse
-import collections
 import contextlib
-import csv
 import dataclasses
 import functools
 import importlib.util
-import io
 import itertools
 import json
+import logging
+import math
 import os
 import re
+import secrets
 import shlex
 import signal
 import sys
+import tempfile
+import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 try:
+    import filelock
     import jax
     import jax.numpy as jnp
     import numpy as np
     import optax
     import orbax.checkpoint as ocp
+    import psutil
     from etils import epath
     from flax import nnx
     from jax import Array
     from jax.experimental import multihost_utils
     from tqdm import tqdm
 except ImportError as error:
-    sys.exit(f'utm: {error}. Run pip install -U flax "jax<0.12.2" tqdm, then restart Python.')
+    INSTALL = 'pip install "flax>=0.12.8" "jax<0.12.2" datasets'
+    raise SystemExit(f"utm: {error}. Run {INSTALL}, then restart Python.") from None
 
-NOTEBOOK_ARGS = "--preset demo"  # The flags that this file runs with when pasted into a cell.
+NOTEBOOK_ARGS = "--preset mini"  # The flags that this file runs with when pasted into a cell.
 
 # ======================================== Configuration ========================================
-CARRIED = """--augment --disable_act --norm rms --post_norm --inject_input --step_signal none
-    --optimizer muon --memory_tokens 0 --segments 16 --steps 50000 --eval_interval 5000"""
-PRESETS = {
-    "paper": "",
-    "demo": f"""{CARRIED} --data demo --positions grid --hidden_size 64 --num_heads 2 --mlp_ratio 2
-        --memory_tokens 4 --max_ponder_steps 3 --segments 4 --pool 32 --test_loops 96 --lr 1e-2
-        --warmup_steps 100 --ema_decay 0.95 --batch_size 16 --steps 1500 --eval_interval 500""",
-    "fast": f"""{CARRIED} --positions grid --hidden_size 256 --layers 2 --max_ponder_steps 4 --pool
-        128 --test_loops 1024 --lr 4e-3 --weight_decay 0.05 --warmup_steps 100 --ema_decay 0.995""",
-    "urm": f"""{CARRIED} --layers 4 --mlp convswiglu --max_ponder_steps 12 --forward_only_loops 6
-        --lr 1e-4 --batch_size 128""",
-    "ut": """--memory_tokens 0 --norm layer --post_norm --mlp relu --mlp_ratio 4
-        --positions sinusoid --step_signal sinusoid""",
-    "lm": """--causal --hidden_size 1024 --num_heads 16 --memory_tokens 0 --max_ponder_steps 24
-        --disable_act --norm rms --mlp leaky_relu2 --mlp_ratio 3 --batch_size 16""",
+
+Record = dict[str, Any]  # Settings or results by name, as in a JSON file
+Value = TypeVar("Value")
+
+PRESETS: dict[str, Record] = {
+    "paper": {},
+    "mini": {  # The same model, smaller, with rates to suit
+        "data": "mini",
+        "memory_tokens": 8,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "max_ponder_steps": 8,
+        "batch_size": 16,
+        "steps": 900,
+        "lr": 4e-3,
+        "warmup_steps": 300,
+        "log_interval": 10,
+        "eval_interval": 150,
+    },
 }
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)  # The command line shows it as one line.
+def flag(default: Value, doc: str, *others: str, low: float = 0, high: float = 2**31 - 1) -> Value:
+    """A field of Config: its default, its help, and its other choices or its range."""
+    about = {"doc": doc, "others": others, "low": low, "high": high}
+    return dataclasses.field(default=default, metadata=about)
 
 
-def flag(default: Any, doc: str, *others: str, low: float = 0, high: float = 2**31 - 1) -> Any:
-    """A field of Config: its value in the paper, its help, and its other choices or its range."""
-    about = dict(paper=default, type=type(default), doc=doc, range=(low, high))
-    return dataclasses.field(default=None, metadata=about | {"of": others and (default, *others)})
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Config:
-    """Every setting, and so every flag. One left out comes from the preset, else the paper."""
+    """Every setting, and so every flag. The defaults are the paper's."""
 
-    preset: str = flag("paper", "the settings to start from", *list(PRESETS)[1:])
-    # The paper's model
-    memory_tokens: int = flag(16, "T: scratchpad tokens beside the cells", high=1024)
+    preset: str = flag("paper", "the settings to start from")
+    # The model
+    memory_tokens: int = flag(16, "T: learned tokens beside the cells", high=1024)
     hidden_size: int = flag(512, "D: the width of each token's state", low=2)
     num_heads: int = flag(8, "H: attention heads", low=1)
-    norm: str = flag("derf", "the block's normalisation", "rms", "layer")
     max_ponder_steps: int = flag(18, "K: the most loops of the block", low=1)
-    disable_act: bool = flag(False, "run every token for all K loops")
     router_init_bias: float = flag(-3.0, "-3 is the deep start; 0 and 1 are the trap", low=-100)
+    disable_act: bool = flag(False, "run every token for all K loops")
     ponder_lambda: float = flag(0.0, "the weight of the ponder cost in the loss")
     lambda_warmup_steps: int = flag(0, "steps over which that weight rises from 0")
+    norm: str = flag("derf", "the block's normalisation", "rms")
+    mlp_ratio: float = flag(8 / 3, "the MLP's inner width over D", low=0.5)
+    layers: int = flag(1, "layers in the looped block", low=1)
+    cell_embedding: bool = flag(False, "tell each cell where it is: a control for memory")
     # Training
-    data: str = flag("sapientinc/sudoku-extreme", "a Hub data set, a folder, a text file or demo")
+    data: str = flag("sapientinc/sudoku-extreme", "or generated Sudoku: mini (6x6) or demo (9x9)")
     augment: bool = flag(False, "apply a random symmetry to each Sudoku")
     seed: int = flag(0, "decides the initial weights and every batch")
     batch_size: int = flag(256, "B: puzzles per step, over all devices", low=1)
@@ -109,435 +114,319 @@ class Config:
     warmup_steps: int = flag(1000, "steps over which the learning rate rises from 0")
     weight_decay: float = flag(0.01, "on every weight; with Muon, on its matrices (others: 0.01)")
     ema_decay: float = flag(0.999, "decay of the averaged weights that get evaluated", high=1)
-    # Variants
-    layers: int = flag(1, "layers in the looped block", low=1)
-    post_norm: bool = flag(False, "normalise after each residual sum, not before each branch")
-    inject_input: bool = flag(False, "add the embedded input before every loop")
-    positions: str = flag("rope", "grid is RoPE by row, column and box", "grid", "sinusoid")
-    step_signal: str = flag("learned", "how a loop knows its number", "sinusoid", "none")
-    mlp: str = flag("swiglu", "the block's MLP", "convswiglu", "relu", "leaky_relu2")
-    mlp_ratio: float = flag(8 / 3, "the MLP's inner width over D", low=0.5)
-    causal: bool = flag(False, "a language model: attend only backwards; --data is a text file")
-    context: int = flag(512, "bytes per sequence of a text file", low=1, high=2048)
-    forward_only_loops: int = flag(0, "how many of the first loops get no gradient")
-    segments: int = flag(1, "mean optimiser steps that a puzzle's state is carried for", low=1)
-    pool: int = flag(1, "batches of carried puzzles, visited in turn", low=1)
-    state_noise: float = flag(0.0, "std of the noise added to a carried state in training")
-    test_loops: int = flag(0, "the most loops at test time; 0 means K times --segments")
-    stop_confidence: float = flag(0.9, "a carried puzzle stops once every cell is this sure")
-    # Running
+    # Testing and running
+    test_loops: int = flag(0, "the most loops at test time; 0 means as many as in training")
+    test_puzzles: int = flag(0, "test puzzles in the final evaluation; 0 for all")
+    eval_puzzles: int = flag(512, "test puzzles in a periodic evaluation; 0 for none")
+    eval_interval: int = flag(1000, "steps between periodic evaluations", low=1)
+    log_interval: int = flag(50, "steps between lines of metrics.jsonl", low=1)
+    checkpoint_interval: int = flag(2500, "steps between checkpoints", low=1)
     run_dir: str = flag("", "a folder or gs:// path; by default named from the flags, in runs/")
     dtype: str = flag("auto", "of products; auto is bfloat16 where native", "bfloat16", "float32")
     multihost: bool = flag(False, "join the other hosts of a pod, which run the same command")
-    log_interval: int = flag(50, "steps between lines of metrics.jsonl", low=1)
-    eval_interval: int = flag(1000, "steps between periodic evaluations", low=1)
-    checkpoint_interval: int = flag(2500, "steps between checkpoints", low=1)
-    eval_puzzles: int = flag(512, "test puzzles in a periodic evaluation; 0 for none")
-    test_puzzles: int = flag(0, "test puzzles in the final evaluation; 0 for all")
 
-    def __post_init__(self) -> None:
-        words = PRESETS.get(self.preset, "").split()
-        preset = vars(add_flags(argparse.ArgumentParser()).parse_args(words))
-        if self.epochs is not None:
-            preset.pop("steps", None)  # Or the preset's --steps would outrank the user's --epochs.
+    def __init__(self, **flags: Any) -> None:
+        """A setting comes from its flag, else from the preset, else from the paper."""
+        preset = flags.get("preset", "paper")
+        require(preset in PRESETS, unknown(f"--preset {preset}"))
+        by_epochs = {"steps": 0} if "epochs" in flags else {}  # They outrank a preset's steps.
+        given = PRESETS[preset] | by_epochs | flags
         for field in dataclasses.fields(self):
-            name, value, about = field.name, getattr(self, field.name), field.metadata
-            value = preset.get(name, about["paper"]) if value is None else value
-            object.__setattr__(self, name, float(value) if about["type"] is float else value)
-            choices, (low, high) = about["of"], about["range"]
-            require(not choices or value in choices, f"--{name} must be one of {choices}")
-            if not isinstance(value, str):
-                require(low <= value <= high, f"--{name} must be {low} to {high}, not {value}")
-        D, H, K = self.hidden_size, self.num_heads, self.max_ponder_steps
-        require(D % (2 * H) == 0, f"--num_heads {H} must divide --hidden_size {D} into even widths")
-        require(self.forward_only_loops < K, "--forward_only_loops must be below the K loops")
-        require(not self.causal or self.segments == 1, "--causal cannot carry --segments")
+            vars(self)[field.name] = checked(field, given.pop(field.name, field.default))
+        for name in given:
+            raise Refusal(unknown(f"--{name}"))
+        sizes = f"--num_heads {self.num_heads} must divide --hidden_size {self.hidden_size}"
+        require(self.hidden_size % (2 * self.num_heads) == 0, f"{sizes} into even widths")
+
+    def to_save(self) -> Record:
+        return vars(self)
 
 
-def add_flags(parser: argparse.ArgumentParser, *only: str) -> argparse.ArgumentParser:
-    """Make a flag of each field of Config, or of those named."""
-    for field in (f for f in dataclasses.fields(Config) if f.name in only or not only):
-        about = field.metadata
-        kind: dict[str, Any] = {"type": about["type"], "choices": about["of"] or None}
-        kind = {"action": argparse.BooleanOptionalAction} if about["type"] is bool else kind
-        doc = f"{about['doc']} (paper: {about['paper']!r})"
-        parser.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **kind)
-    return parser
-
-
-# ============================================ Data =============================================
+# =========================================== Sudoku ============================================
 # A puzzle is two rows of L tokens, its question and its answer, so a split is (rows, 2, L).
-# Token 0 is padding, which is neither attended to nor scored; 1 is a blank; 2..10 are the digits.
+# Token 0 is padding, which is not scored; 1 is a blank; the digits 1, 2, ... are 2, 3, ...
 
-PAD, BLANK, MAX_LENGTH = 0, 1, 2048
-HOUSES = np.array([(i // 9, i % 9, i // 27 * 3 + i % 9 // 3) for i in range(81)]).T  # Row, col, box
-Table = dict[str, Any]  # From a place, such as "train.csv line 2", to (question, answer, rating).
+PAD = 0
+BLANK = 1
+FIRST_DIGIT = 2
+BOXES = {9: (3, 3), 6: (2, 3)}  # A box's height and width, by the side of the grid
 
 
-class Task(NamedTuple):  # What a model needs to know of its data. The defaults are Sudoku's.
+class Task(NamedTuple):
+    """What a model knows of its data. The defaults are 9 x 9 Sudoku's; others need utm_extras."""
+
     vocab: int = 11
     sudoku: bool = True
     padded: bool = False
     alphabet: str = "123456789"  # The characters of tokens 2, 3, ...
+    blanks: int | None = None  # How many follow a question, to make room for a longer answer
+    identifiers: int = 0  # How many tasks the questions name, in a token of their own
 
 
 class Data(NamedTuple):
     task: Task
     train: np.ndarray
     test: np.ndarray
-    ratings: np.ndarray = np.zeros(0)  # How hard each test puzzle is, where the data says.
+    notes: dict[str, np.ndarray] = {}  # What else is known, such as each test puzzle's "rating"
 
 
-def decode(path: Any) -> io.TextIOWrapper:
-    """The lines of a UTF-8 or UTF-16 file, or stdin. Bytes of other encodings stay distinct."""
-    content = sys.stdin.buffer.read() if path == "-" else epath.Path(path).read_bytes()
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "surrogateescape")
+def tokenise(grids: list[str]) -> np.ndarray:
+    """From strings of 81 digits and dots to (rows, 81) tokens."""
+    characters = np.array(grids, "S81").view(np.uint8).reshape(-1, 81)
+    return np.where(characters == ord("."), BLANK, characters - ord("1") + FIRST_DIGIT)
 
 
-def read_csv(path: epath.Path) -> Iterator[tuple[str, Any]]:
-    """Read the rows below the first line that names a question and an answer column."""
-    file, where = decode(path), f"{path} line "
-    for top, line in enumerate(file, 1):
-        header = re.sub("quizzes|puzzle", "question", re.sub("solutions?", "answer", line.lower()))
-        names = [name.strip('" \n') for name in re.split("[,;\t|]", header)]
-        if "question" in names and "answer" in names:
-            comma = max(",;\t|", key=line.count)  # The header shows how fields are set apart.
-            rows = csv.reader(file, delimiter=comma, skipinitialspace=f"{comma} " in line)
-            for row in (row for row in rows if "".join(row).strip()):
-                place, cell = where + str(top + rows.line_num), dict(zip(names, row)).get
-                if any(row[len(names) :]):
-                    raise ValueError(f"{place}: more fields than the header names")
-                yield place, (cell("question", ""), cell("answer", ""), cell("rating", ""))
+def download(name: str, split: str) -> dict[str, list]:
+    """A split's columns. They must be read as text, or an answer's digits would become a float."""
+    with explained(f"no folder {name}, and its download failed. Offline, try --preset mini"):
+        datasets = importlib.import_module("datasets")  # Slow to import, so only when needed
+        text = {"question": str, "answer": str}
+        return datasets.load_dataset(name, split=split, converters=text).to_dict()
 
 
-def read_hub(name: str, split: str) -> Iterator[tuple[str, Any]]:
-    """Download a split. It must be read as text, or an answer's 81 digits would become a float."""
-    try:
-        load_dataset = importlib.import_module("datasets").load_dataset  # Slow, so only if needed.
-        rows = load_dataset(name, split=split, converters={"question": str, "answer": str})
-    except Exception as error:
-        advice = "Offline, give --data a folder with train.csv and test.csv, or try --preset demo"
-        raise ValueError(f"no folder {name}, and its download failed: {error}. {advice}") from error
-    column = rows.to_dict().get
-    cells = zip(column("question", []), column("answer", []), column("rating", [""] * len(rows)))
-    return ((f"{name} {split}.csv line {number}", row) for number, row in enumerate(cells, 2))
+def houses(side: int) -> np.ndarray:
+    """Each cell's row, column and box: (3, L). A house holds every digit once."""
+    height, width = BOXES[side]
+    row, column = np.divmod(np.arange(side * side), side)
+    box = row // height * height + column // width
+    return np.stack([row, column, box])
 
 
-def refuse(table: Table, bad: Any, cause: str) -> None:
-    require(not np.any(bad), f"{list(table)[np.argmax(bad)]}: {cause}")
+def generate_sudoku(side: int, tries: int, held_out: int) -> Data:
+    """Easy puzzles, which need no download. No two have the same answer."""
+    L = side * side
+    house = houses(side)
+    peers = (house[:, :, None] == house[:, None, :]).any(axis=0) & ~np.eye(L, dtype=bool)
+    random = np.random.default_rng(0)
+    each = np.arange(tries)
 
-
-def tokenise(texts: Sequence[str], alphabet: str, length: int) -> np.ndarray:
-    """Look up all characters at once: (rows, length). One outside the alphabet becomes PAD."""
-    lookup = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(alphabet) + 1))
-    lookup[list(map(ord, alphabet))] = range(2, len(alphabet) + 2)
-    return lookup[np.array(texts, f"U{length}").view(np.uint32)].reshape(-1, length)
-
-
-def breaks_rules(grids: np.ndarray) -> np.ndarray:
-    """Whether each of the (rows, 81) grids repeats a digit within a row, column or box."""
-    bits = (np.uint16(1) << np.ascontiguousarray(grids.T)) >> 2  # A bit per digit; blanks get none.
-    houses = (bits[house == index] for house in HOUSES for index in range(9))
-    return np.any([h.sum(0, np.uint16) != np.bitwise_or.reduce(h) for h in houses], axis=0)
-
-
-def sudoku_tokens(table: Table, columns: int) -> np.ndarray:
-    """Tokenise and check the questions, or the questions and answers: (rows, columns, 81)."""
-    grids = []
-    for column in range(columns):
-        texts = [row[column].strip(" '=\"") for row in table.values()]
-        refuse(table, ["E+" in text for text in texts], "a spreadsheet rounded the digits")
-        refuse(table, [len(text) != 81 for text in texts], "a Sudoku must have 81 cells")
-        tokens = tokenise(texts, Task().alphabet + ".0", 81)
-        refuse(table, ~tokens.all(1), "a cell must be a digit, or . or 0 for a blank")
-        grids.append(np.where(tokens > 10, BLANK, tokens))
-        refuse(table, breaks_rules(grids[-1]), "a digit is repeated in a row, column or box")
-    for answer in grids[1:]:
-        agrees = np.where(grids[0] == BLANK, answer != BLANK, answer == grids[0])
-        refuse(table, ~agrees.all(1), "the answer contradicts its clues or has a blank")
-    return np.stack(grids, axis=1)
-
-
-def string_puzzles(table: Table) -> tuple[Task, np.ndarray]:
-    """Variant: any strings. Every question gets the same number of blanks after it, enough for
-    any answer, and a shorter answer ends in blanks. So the padding never tells its length."""
-    columns = list(zip(*table.values()))[:2]
-    size = np.array([list(map(len, texts)) for texts in columns])  # (2, rows)
-    refuse(table, (size.min(0) < 1) | (size.max(0) > MAX_LENGTH), f"not 1 to {MAX_LENGTH} long")
-    ends: Any = size[0] + (size[1] - size[0]).max(initial=0)
-    alphabet = "".join(sorted(set("".join(columns[0] + columns[1])) - {"\0"}))
-    tokens = np.stack([tokenise(texts, alphabet, ends.max()) for texts in columns], axis=1)
-    tokens = np.maximum(tokens, np.arange(ends.max()) < ends[:, None, None])
-    return Task(len(alphabet) + 2, False, not tokens.all(), alphabet), tokens
-
-
-@contextlib.contextmanager
-def replacing(path: epath.Path) -> Iterator[Any]:
-    """Gives a file to write, which then takes the place of `path` in one move."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (draft := path.with_name(f"{path.name}.{os.getpid()}.tmp")).open("wb") as file:
-        yield file
-    draft.replace(path)
-
-
-def load_tables(source: epath.Path) -> Data:
-    """Tokenise a folder of CSV files or a Hub data set, once: the arrays are cached."""
-    files, local = [source / "train.csv", source / "test.csv"], source.exists()
-    key = "-".join([f"{zlib.crc32(f.read_bytes()):x}" for f in files] if local else source.parts)
-    cache = epath.Path(os.getenv("UTM_CACHE", "~/.cache/utm")).expanduser() / f"{key}.v1.npz"
-    if not cache.exists():
-        train, rest = (read_csv(f) if local else read_hub(str(source), f.stem) for f in files)
-        head, test = dict(itertools.islice(train, 100)), dict(rest)
-        require(head and test, f"{files[bool(head)]} has no rows under question and answer columns")
-        sample = ["\n".join(row[:2]) for row in head.values()]
-        if np.mean([bool(re.search(r"(?m)^\W*([.\d]{81}|.*E\+80)\W*$", s)) for s in sample]) > 0.5:
-            chunks = iter(lambda: dict(itertools.islice(train, 2000)), {})  # To bound the memory
-            parts = [sudoku_tokens(table, 2) for table in itertools.chain([head], chunks, [test])]
-            task, tokens = Task(), np.concatenate(parts)
-        else:
-            task, tokens = string_puzzles(head | dict(train) | test)
-        ratings = [int(r) if str(r).strip().isdecimal() else -1 for *_, r in test.values()]
-        with replacing(cache) as out:
-            np.savez(out, json.dumps(task), *np.split(tokens, [-len(test)]), ratings)
-    description, *arrays = np.load(cache).values()
-    return Data(Task(*json.loads(description.item())), *arrays)
-
-
-def load_arrays(folder: epath.Path) -> Data:
-    """Variant: the .npy folders that HRM, TRM, URM and utm-jax build for Sudoku, mazes and ARC."""
-    V, splits = json.loads((folder / "train/dataset.json").read_text())["vocab_size"], []
-    for split in (folder / "train", folder / "test"):
-        x, y = (np.load(split / f"all__{name}.npy", "r") for name in ("inputs", "labels"))
-        require(x.shape == y.shape and x.shape[1] <= MAX_LENGTH, f"{split}: unequal or too long")
-        require(all(0 <= a.min() <= a.max() < V for a in (x, y)), f"{split}: a token is not < {V}")
-        splits.append(np.stack([x, y], 1, dtype=np.min_scalar_type(V), casting="unsafe"))
-    padded = not all(split[:, 0].all() for split in splits)
-    return Data(Task(V, sudoku=(V, x.shape[1], padded) == (11, 81, False), padded=padded), *splits)
-
-
-def load_text(path: epath.Path, config: Config) -> Data:
-    """Variant: the answer to each byte is the next one. The last tenth is held out."""
-    tokens, splits = np.frombuffer(path.read_bytes(), np.uint8).astype(np.uint16) + 1, []
-    require(config.causal, f"--data {path} is a file: give its folder, or use --preset lm for text")
-    require(len(tokens) >= 20, f"{path} is too short to learn from")
-    for part in np.split(tokens, [len(tokens) * 9 // 10]):
-        pairs = np.pad([part[:-1], part[1:]], [(0, 0), (0, -(len(part) - 1) % config.context)])
-        splits.append(pairs.reshape(2, -1, config.context).swapaxes(0, 1).copy())
-    return Data(Task(257, sudoku=False, padded=True, alphabet="bytes"), *splits)
-
-
-def generate_sudoku(tries: int) -> np.ndarray:
-    """Easy puzzles for the demo. Fill grids at random, tightest cell first, and drop dead ends.
-    Then blank each cell whose peers still show the other eight digits: the solution is unique."""
-    peers = (HOUSES[:, :, None] == HOUSES[:, None]).any(0) & ~np.eye(81, dtype=bool)  # (81, 81)
-    rng, each = np.random.default_rng(0), np.arange(tries)
-    answers, allowed = np.zeros((tries, 81), np.uint8), np.ones((9, tries, 81), bool)
-    for _ in range(81):
-        cell = np.where(answers, 10, allowed.sum(0, np.uint8)).argmin(1)
-        digit = (allowed[:, each, cell] * rng.random((9, tries))).argmax(0)
-        answers[each, cell] = digit + 2
+    # Fill all the grids at once, at random, tightest cell first. Some reach a dead end.
+    answers = np.zeros((tries, L), np.uint8)
+    allowed = np.ones((side, tries, L), bool)
+    valid = np.ones(tries, bool)
+    for _ in range(L):
+        cell = np.where(answers, side + 1, allowed.sum(0, np.uint8)).argmin(axis=1)
+        digit = (allowed[:, each, cell] * random.random((side, tries))).argmax(axis=0)
+        valid &= allowed[digit, each, cell]
+        answers[each, cell] = FIRST_DIGIT + digit
         allowed[digit, each] &= ~peers[cell]
+
+    # Blank each cell whose peers still show all the other digits, so the solution stays unique.
     questions = answers.copy()
-    for cell in rng.random((81, tries)).argsort(0):
-        seen = np.bitwise_or.reduce(np.uint16(1) << questions * peers[cell], axis=1) >> 2
-        questions[each, cell] = np.where(np.bitwise_count(seen) == 8, BLANK, answers[each, cell])
-    return np.stack([questions, answers], axis=1)[~breaks_rules(answers)]
+    for cell in random.random((L, tries)).argsort(axis=0):
+        bits = np.uint16(1) << (questions * peers[cell])  # One bit for each peer's token
+        seen = np.bitwise_count(np.bitwise_or.reduce(bits, axis=1) >> FIRST_DIGIT)
+        questions[each, cell] = np.where(seen == side - 1, BLANK, answers[each, cell])
+
+    _, distinct = np.unique(answers, axis=0, return_index=True)
+    puzzles = np.stack([questions, answers], axis=1)[valid & np.isin(each, distinct)]
+    task = Task(vocab=FIRST_DIGIT + side, alphabet=Task().alphabet[:side])
+    return Data(task, train=puzzles[:-held_out], test=puzzles[-held_out:])
 
 
 def load_data(config: Config) -> Data:
-    path = epath.Path(config.data)
-    require(path.exists() or not config.causal, f"no file {path}: give --data a text file")
+    if config.data == "mini":
+        return generate_sudoku(side=6, tries=30_000, held_out=1024)
     if config.data == "demo":
-        return Data(Task(), *np.split(generate_sudoku(4000), [-512]))
-    if (path / "train/dataset.json").exists():
-        return load_arrays(path)
-    return load_text(path, config) if os.path.isfile(path) else load_tables(path)
+        return generate_sudoku(side=9, tries=4000, held_out=512)
+    require(config.data == Config.data, unknown(f"--data {config.data}"))
+    splits = []  # Sapient Intelligence's Sudoku-Extreme: 3.83M puzzles to train on, 423k to test
+    for split in ("train", "test"):
+        table = download(config.data, split)
+        splits.append(np.stack([tokenise(table["question"]), tokenise(table["answer"])], axis=1))
+    return Data(Task(), splits[0], splits[1], {"rating": np.array(table["rating"])})
 
 
 def augment(key: Array, puzzle: Array) -> Array:
     """One of Sudoku's symmetries: relabel the digits, shuffle the bands and the rows within each,
     do the same to the columns, and perhaps transpose. Sorting random numbers is the shuffle."""
-    digits, bands, lines, flip = jnp.split(jax.random.uniform(key, (34,)), [9, 15, 33])
-    relabel = jnp.append(jnp.array([PAD, BLANK]), 2 + digits.argsort()).astype(puzzle.dtype)
-    order = 3 * bands.reshape(2, 3, 1).argsort(1) + lines.reshape(2, 3, 3).argsort(2)
-    rows, columns = order.reshape(2, 9)
-    cells = 9 * rows[:, None] + columns  # (9, 9): where each cell comes from
-    return relabel[puzzle[:, jnp.where(flip < 0.5, cells, cells.T).ravel()]]
+    side = math.isqrt(puzzle.shape[1])
+    height, width = BOXES[side]
+    sizes = [side, side // height, side // width, side, side]
+    draws = jax.random.uniform(key, (sum(sizes) + 1,))
+    digits, bands, stacks, rows, columns, coin = jnp.split(draws, np.cumsum(sizes))
+
+    def shuffle(groups: Array, lines: Array) -> Array:
+        within = lines.reshape(len(groups), -1).argsort(axis=1)
+        return (within.shape[1] * groups.argsort()[:, None] + within).ravel()
+
+    source = side * shuffle(bands, rows)[:, None] + shuffle(stacks, columns)  # (side, side)
+    if height == width:
+        source = jnp.where(coin < 0.5, source, source.T)
+    relabel = jnp.append(jnp.array([PAD, BLANK]), FIRST_DIGIT + digits.argsort())
+    return relabel[puzzle[:, source.ravel()]].astype(puzzle.dtype)
 
 
-def batches(config: Config, rows: int, first_step: int) -> Iterator[np.ndarray]:
-    """The row numbers of each batch, from the seed and step alone, so a run can resume anywhere."""
-    B, per_epoch = config.batch_size, max(1, rows // config.batch_size)
-    for epoch in itertools.count(first_step // per_epoch):
-        order = np.random.default_rng([config.seed, epoch]).permutation(rows).astype(np.int32)
-        yield from np.resize(order, (per_epoch, B))[max(0, first_step - epoch * per_epoch) :]
+def batches(config: Config, data: Data, first_step: int) -> Iterator[np.ndarray]:
+    """(B, 2, L) puzzles for each step, from the seed and step alone, so that a run can resume."""
+    per_epoch = max(1, len(data.train) // config.batch_size)
+    first_epoch, skipped = divmod(first_step, per_epoch)
+    for epoch in itertools.count(first_epoch):
+        order = np.random.default_rng([config.seed, epoch]).permutation(len(data.train))
+        for rows in np.resize(order, (per_epoch, config.batch_size))[skipped:]:
+            yield data.train[rows]
+        skipped = 0
 
 
 # =================================== Memory tokens and RoPE ====================================
-# A cell's state must hold its own digit, which leaves little room for working. So T learned
-# tokens, which have no label, go in front of the cells; without them the paper solves almost none:
+# T learned tokens, which have no label, go in front of the cells. Without them the paper's model
+# solves 2.5% of Sudoku-Extreme, and with eight of them 57%:
 #
 #     h = [memory + type[0] ; embedding[question] + type[1]]
 #
 # RoPE (Su et al.) turns each pair of a query's or key's features by an angle proportional to its
-# position, so attention sees relative position. Memory counts 0..T-1 and the cells start again
-# from 0, so that a cell's angles do not depend on T.
+# position, so attention sees only relative position. Memory counts 0..T-1 and the cells start
+# again from 0, so that a cell's angles do not depend on T.
+#
+# TRY_MEMORY
 
 
-def weight(rngs: nnx.Rngs, *shape: int, std: float = 0) -> nnx.Param:
-    """Normal with the given std, or else LeCun normal, which keeps its input's scale."""
-    draw = nnx.initializers.normal(std) if std else nnx.initializers.lecun_normal()
-    return nnx.Param(draw(rngs.params(), shape))
+def normal(rngs: nnx.Rngs, *shape: int, std: float) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(rngs.params(), shape))
 
 
 class Embedding(nnx.Module):
-    def __init__(self, config: Config, vocab: int, rngs: nnx.Rngs) -> None:
-        T, D = config.memory_tokens, config.hidden_size
-        std = 1 if config.post_norm else D**-0.5  # Variant: post-norm states have unit scale.
-        self.token = weight(rngs, vocab, D, std=std)
-        self.type = weight(rngs, 2, D, std=D**-0.5)
-        self.memory = weight(rngs, T, D, std=0.02) if T else None
-        self.cell = weight(rngs, 81, D, std=std) if config.positions == "grid" else None  # Variant
+    """From the question's tokens, (B, L), to the first state, (B, N, D)."""
 
-    def __call__(self, questions: Array) -> Array:  # (B, L) to (B, N, D)
-        h = self.token[questions] + self.type[1] + (0 if self.cell is None else self.cell[...])
+    def __init__(self, config: Config, task: Task, rngs: nnx.Rngs) -> None:
+        T = config.memory_tokens
+        D = config.hidden_size
+        L = len(task.alphabet) ** 2
+        self.token = normal(rngs, task.vocab, D, std=D**-0.5)
+        self.type = normal(rngs, 2, D, std=D**-0.5)
+        self.memory = normal(rngs, T, D, std=0.02) if T else None
+        self.cell = normal(rngs, L, D, std=D**-0.5) if config.cell_embedding else None
+
+    def __call__(self, questions: Array) -> Array:
+        cells = self.token[questions] + self.type[1]  # (B, L, D)
+        if self.cell is not None:
+            cells = cells + self.cell[...]
         if self.memory is None:
-            return h
-        return jnp.concatenate([jnp.tile(self.memory[...] + self.type[0], (len(h), 1, 1)), h], 1)
+            return cells
+        memory = self.memory[...] + self.type[0]  # (T, D)
+        memory = jnp.tile(memory, (len(cells), 1, 1))  # (B, T, D): the same for every puzzle
+        return jnp.concatenate([memory, cells], axis=1)
 
 
-def angles(positions: Any, width: int) -> Array:
+def rope_angles(positions: Array, width: int) -> Array:
     """An angle per position and pair of features, at rates that fall from 1 to 1/10,000."""
-    return positions[..., None] * 10_000.0 ** -jnp.linspace(0, 1, width // 2, endpoint=False)
+    rates = 10_000.0 ** (-jnp.arange(0, width, 2) / width)
+    return positions[..., None] * rates
 
 
-def rope_angles(config: Config, length: int) -> Array:
-    T, width = config.memory_tokens, config.hidden_size // config.num_heads
-    if config.positions == "grid":
-        # Variant (after sotaku): the pairs take turns to follow the row, the column and the box,
-        # a whole number of turns per nine, so each "same house" is one dot product away.
-        harmonic, house = np.divmod(np.arange(width // 2), 3)
-        return jnp.pad(HOUSES[house].T * (1 + harmonic % 4) * 2 * np.pi / 9, [(T, 0), (0, 0)])
-    return angles(np.r_[:T, :length], width) * (config.positions == "rope")  # (N, width / 2)
-
-
-def rotate(x: Array, angle: Array) -> Array:
-    """RoPE on (B, H, N, D/H): feature i is paired with feature i + half."""
-    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angle), jnp.sin(angle)
+def rotate(x: Array, angles: Array) -> Array:
+    """Turn each pair of features of x, (B, H, N, D/H). Feature i is paired with i + half."""
+    a, b = jnp.split(x, 2, axis=-1)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+class Context(NamedTuple):
+    """What stays the same from loop to loop."""
+
+    x: Array  # (B, N, D) the embedded puzzle
+    angles: Array  # (N, D/H/2) for RoPE
+    mask: Array | None = None  # Who may attend to whom. In Sudoku, everyone.
 
 
 # ========================================== The block ==========================================
 #     u = u + Attention(Derf(u))
-#     u = u + (silu(n Wgate) * (n Wup)) Wdown,    n = Derf(u) = erf(alpha * u + shift)
+#     u = u + SwiGLU(Derf(u))
 #
 # Derf bounds each feature as a norm would, but with no statistics. Queries and keys do get an
 # RMSNorm, or attention's logits could grow from loop to loop until the softmax saturates.
-# Weights, states and the softmax are float32. Only the products are bfloat16, where it is native.
+# Read `project` as x @ W, `attend` as softmax(q k / sqrt(D/H)) v, and `widen` as nothing.
+#
+# TRY_BLOCK
 
 
-def native_dtype() -> str:
-    """bfloat16 on TPUs and on GPUs from Ampere on, which also have cuDNN's fused attention."""
-    device = jax.devices()[0]
-    ampere = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
-    return "bfloat16" if ampere or device.platform == "tpu" else "float32"
-
-
-def project(x: Array, *matrices: Array) -> list[Array]:
-    """x times each matrix, as one large product, which is faster than several small ones."""
-    y = x.reshape(-1, x.shape[-1]) @ jnp.concatenate(matrices, axis=1).astype(x.dtype)
-    return jnp.split(y.reshape(*x.shape[:-1], -1), len(matrices), axis=-1)
+def matrix(rngs: nnx.Rngs, inputs: int, outputs: int) -> nnx.Param:
+    """LeCun normal, which keeps its input's scale."""
+    return nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
 
 
 class Derf(nnx.Module):
+    """erf(alpha * x + shift), with an alpha and a shift per feature."""
+
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.alpha = nnx.Param(1 + weight(rngs, width, std=0.02)[...])
+        self.alpha = nnx.Param(1 + 0.02 * jax.random.normal(rngs.params(), (width,)))
         self.shift = nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Array) -> Array:
         return jax.lax.erf(self.alpha[...] * x + self.shift[...])
 
 
-def make_norm(config: Config, rngs: nnx.Rngs) -> Derf | nnx.RMSNorm | nnx.LayerNorm:
-    if config.norm == "rms":  # The paper's ablation. As a post-norm it has no gain (URM).
-        return nnx.RMSNorm(config.hidden_size, use_scale=not config.post_norm, rngs=rngs)
-    return (Derf if config.norm == "derf" else nnx.LayerNorm)(config.hidden_size, rngs=rngs)
-
-
-def fused_attention(q: Array, k: Array, v: Array) -> Array:
-    """softmax(q k) v by cuDNN, which never stores the N x N weights but needs N to be even."""
-    B, _, N, _ = q.shape
-    q, k, v = (jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, N % 2), (0, 0), (0, 0)]) for x in (q, k, v))
-    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    return attend(q, k, v, key_value_seq_lengths=jnp.full(B, N, jnp.int32))[:, :N].swapaxes(1, 2)
-
-
 class Attention(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        D, self.heads = config.hidden_size, config.num_heads
-        self.query, self.key, self.value, self.out = (weight(rngs, D, D) for _ in range(4))
-        self.query_norm = nnx.RMSNorm(D // self.heads, rngs=rngs)
-        self.key_norm = nnx.RMSNorm(D // self.heads, rngs=rngs)
+    """Every token, cell or memory, reads every other."""
 
-    def __call__(self, x: Array, angle: Array, mask: Array | None) -> tuple[Array, Array]:
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        D = config.hidden_size
+        self.width = D // config.num_heads
+        self.query = matrix(rngs, D, D)
+        self.key = matrix(rngs, D, D)
+        self.value = matrix(rngs, D, D)
+        self.out = matrix(rngs, D, D)
+        self.query_norm = nnx.RMSNorm(self.width, rngs=rngs)
+        self.key_norm = nnx.RMSNorm(self.width, rngs=rngs)
+
+    def __call__(self, x: Array, context: Context) -> tuple[Array, Array]:
         """Also returns the (H, N, N) weights, which cost nothing unless a caller reads them."""
-        (B, N, D), width = x.shape, x.shape[-1] // self.heads
+        B, N, D = x.shape
         qkv = project(x, self.query[...], self.key[...], self.value[...])
-        q, k, v = (y.reshape(B, N, self.heads, width).swapaxes(1, 2) for y in qkv)  # (B, H, N, D/H)
-        q = rotate(self.query_norm(q), angle).astype(x.dtype)
-        k = rotate(self.key_norm(k), angle).astype(x.dtype)
-        logits = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32) / width**0.5
-        weights = jax.nn.softmax(logits if mask is None else jnp.where(mask, logits, -1e9))
-        cudnn = jax.default_backend() == "gpu" and x.dtype == native_dtype() == "bfloat16"
-        fused = cudnn and mask is None and width in (32, 64, 128)
-        y = fused_attention(q, k, v) if fused else weights.astype(x.dtype) @ v
-        return project(y.swapaxes(1, 2).reshape(B, N, D), self.out[...])[0], weights.mean(0)
+        q, k, v = (y.reshape(B, N, -1, self.width).swapaxes(1, 2) for y in qkv)  # (B, H, N, D/H)
+        y, weights = self.mix(self.query_norm(q), self.key_norm(k), v, context)
+        [y] = project(y.swapaxes(1, 2).reshape(B, N, D), self.out[...])
+        return y, weights
+
+    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
+        return attend(rotate(q, context.angles), rotate(k, context.angles), v, context.mask)
 
 
-class MLP(nnx.Module):
+class SwiGLU(nnx.Module):
+    """(silu(x Wgate) * (x Wup)) Wdown, on each token by itself."""
+
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        D, inner = config.hidden_size, int(config.mlp_ratio * config.hidden_size)
-        self.kind = config.mlp
-        self.gate = weight(rngs, D, inner) if "swiglu" in self.kind else None
-        self.up, self.down = weight(rngs, D, inner), weight(rngs, inner, D)
-        self.conv = weight(rngs, 3, 1, inner, std=0.5) if self.kind == "convswiglu" else None
+        D = config.hidden_size
+        inner = int(config.mlp_ratio * D)
+        self.gate = matrix(rngs, D, inner)
+        self.up = matrix(rngs, D, inner)
+        self.down = matrix(rngs, inner, D)
+
+    def hidden(self, x: Array) -> Array:
+        gate, up = project(x, widen(self.gate[...], x), widen(self.up[...], x))
+        return jax.nn.silu(gate) * up
 
     def __call__(self, x: Array) -> Array:
-        def widen(w: Array) -> Array:
-            """Zeros change no result, and matrix units run far better at 1408 than at 1365."""
-            extra = -w.shape[-1] % 64 if x.dtype == jnp.bfloat16 else 0
-            return jnp.pad(w, [(0, 0)] * (w.ndim - 1) + [(0, extra)]).astype(x.dtype)
-
-        if self.gate is not None:
-            gate, up = project(x, widen(self.gate[...]), widen(self.up[...]))
-            a = jax.nn.silu(gate) * up
-        else:  # Variants: the 2018 model's MLP, and the language model's.
-            [up] = project(x, widen(self.up[...]))
-            a = jax.nn.relu(up) if self.kind == "relu" else jax.nn.leaky_relu(up, 0.5) ** 2
-        if self.conv is not None:  # Variant (URM): each feature mixes with the previous token's.
-            w0, w1, bias = widen(self.conv[...])
-            a = jax.nn.silu(w0 * jnp.pad(a[:, :-1], [(0, 0), (1, 0), (0, 0)]) + w1 * a + bias)
-        return project(a, widen(self.down[...].T).T)[0]
+        [y] = project(self.hidden(x), widen(self.down[...].T, x).T)
+        return y
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.post_norm = config.post_norm
-        self.dtype = native_dtype() if config.dtype == "auto" else config.dtype
-        self.attention, self.attention_norm = Attention(config, rngs), make_norm(config, rngs)
-        self.mlp, self.mlp_norm = MLP(config, rngs), make_norm(config, rngs)
+    """The two residual branches. The state u is float32; the branches may be bfloat16."""
 
-    def __call__(self, u: Array, angle: Array, mask: Array | None) -> tuple[Array, Array]:
-        if self.post_norm:  # Variant: the state keeps its scale, however many loops it runs.
-            y, weights = self.attention(u.astype(self.dtype), angle, mask)
-            u = self.attention_norm(u + y)
-            return self.mlp_norm(u + self.mlp(u.astype(self.dtype))), weights
-        y, weights = self.attention(self.attention_norm(u).astype(self.dtype), angle, mask)
+    def __init__(
+        self,
+        config: Config,
+        rngs: nnx.Rngs,
+        norm: Callable,
+        attention: Callable = Attention,
+        mlp: Callable = SwiGLU,
+    ) -> None:
+        self.dtype = product_dtype(config)
+        self.attention = attention(config, rngs)
+        self.attention_norm = norm(config.hidden_size, rngs=rngs)
+        self.mlp = mlp(config, rngs)
+        self.mlp_norm = norm(config.hidden_size, rngs=rngs)
+
+    def __call__(self, u: Array, context: Context) -> tuple[Array, Array]:
+        y, weights = self.attention(self.attention_norm(u).astype(self.dtype), context)
         u = u + y
-        return u + self.mlp(self.mlp_norm(u).astype(self.dtype)), weights
+        u = u + self.mlp(self.mlp_norm(u).astype(self.dtype))
+        return u, weights
 
 
-# ========================= ACT, the deep start and the ponder gradient =========================
+# =================================== ACT and the deep start ====================================
 # After each loop a router gives every token a probability of halting (Graves, 2016). A token halts
 # once they add up to nearly 1, and its output blends its states, by weights that sum to 1:
 #
@@ -545,18 +434,22 @@ class Layer(nnx.Module):
 #     w = p while mass + p < 1 - epsilon; then the remainder, 1 - mass; then 0        mass += w
 #     logits = sum over loops of w * (u Whead + bhead)
 #
+# So p = 0.3, 0.4, 0.5 gives w = 0.3, 0.4, 0.3: three steps, and a remainder of 0.3.
 # The head is linear, so blending V logits is the same as the paper's blending of D features.
 #
 # The deep start (the paper's section 3). With b = 0, p is near 1/2 and tokens halt after two
 # loops. Later loops then get no gradient, so they stay useless, so the router never asks for
 # them. With b = -3, p is near 0.05: training starts at full depth and can shorten it later.
 #
-# The ponder gradient (section 5). The cost of thinking is steps + remainder. The count of steps is
-# an integer with no gradient, so alone it would leave lambda doing nothing. The remainder is 1
-# minus the earlier p's, and lowering it raises them: that is how the cost reaches the router.
+# TRY_ACT
+
+EPSILON = 0.05
+Arrays = dict[str, Array]
 
 
-class Thought(NamedTuple):  # What one loop hands to the next, and the last one to the caller.
+class Thought(NamedTuple):
+    """What one loop hands to the next, and the last one to the caller."""
+
     h: Array  # (B, N, D) each token's state
     running: Array  # (B, N) whether it has yet to halt
     mass: Array  # (B, N) the sum of its weights so far
@@ -567,89 +460,112 @@ class Thought(NamedTuple):  # What one loop hands to the next, and the last one 
 
 def halt(old: Thought, u: Array, p: Array, logits: Array, last: Array) -> tuple[Thought, Array]:
     """One step of ACT, given the block's output u. Also returns this loop's weights w."""
-    wants_more = old.running & (old.mass + p < 0.95)  # 1 - epsilon, with epsilon = 0.05
+    wants_more = old.running & (old.mass + p < 1 - EPSILON)
     running = wants_more & ~last
-    remainder = jnp.where(old.running & ~running, 1 - old.mass, 0)
+    halts_now = old.running & ~running
+
+    remainder = jnp.where(halts_now, 1 - old.mass, 0)
     w = jnp.where(running, p, remainder)
-    h = jnp.where(wants_more[..., None], u, old.h)  # A halted token is frozen, but still read.
-    blend = old.logits + w[:, -logits.shape[1] :, None] * logits
-    steps = old.steps + old.running
-    return Thought(h, running, old.mass + w, steps, old.remainder + remainder, blend), w
+    L = logits.shape[1]
+    new = Thought(
+        h=jnp.where(wants_more[..., None], u, old.h),  # A halted token is frozen, but still read.
+        running=running,
+        mass=old.mass + w,
+        steps=old.steps + old.running,
+        remainder=old.remainder + remainder,
+        logits=old.logits + w[:, -L:, None] * logits,  # Memory halts too, but predicts nothing.
+    )
+    return new, w
 
 
 class Model(nnx.Module):
+    """Embed the puzzle, then apply one block until every token has halted."""
+
     def __init__(self, config: Config, task: Task, rngs: nnx.Rngs) -> None:
-        self.config, self.task = config, task
-        D, K, learned = config.hidden_size, config.max_ponder_steps, config.step_signal == "learned"
-        self.embedding = Embedding(config, task.vocab, rngs)
-        self.step_embedding = weight(rngs, K, D, std=D**-0.5) if learned else None
-        self.layers = nnx.List([Layer(config, rngs) for _ in range(config.layers)])
+        D = config.hidden_size
+        self.config = config
+        self.task = task
+        self.embedding = Embedding(config, task, rngs)
+        self.step_embedding = normal(rngs, config.max_ponder_steps, D, std=D**-0.5)
+        self.layers = nnx.List([self.make_layer(rngs) for _ in range(config.layers)])
         deep_start = nnx.initializers.constant(config.router_init_bias)
         self.router = nnx.Linear(D, 1, bias_init=deep_start, rngs=rngs)
         self.head = nnx.Linear(D, task.vocab, rngs=rngs)
 
-    def block(self, u: Array, t: Array, questions: Array) -> tuple[Array, Array]:
-        """Loop number t. The step embedding lets the same weights act differently each time."""
-        config, L, (_, N, D) = self.config, questions.shape[1], u.shape
-        if self.step_embedding is not None:
-            u += self.step_embedding[t % config.max_ponder_steps]
-        for kind, index in ((config.step_signal, t), (config.positions, np.r_[: N - L, :L])):
-            if kind == "sinusoid":  # Variant (Dehghani et al.): add the angles' sines and cosines.
-                u += jnp.concatenate([jnp.sin(angles(index, D)), jnp.cos(angles(index, D))], -1)
-        mask = None
-        if self.task.padded or config.causal:
-            mask = jnp.pad(questions != PAD, [(0, 0), (N - L, 0)], constant_values=True)
-            mask = mask[:, None, None, :] & (jnp.tri(N, dtype=bool) if config.causal else True)
+    def make_layer(self, rngs: nnx.Rngs) -> Layer:
+        norm = Derf if self.config.norm == "derf" else nnx.RMSNorm  # The paper's ablation
+        return Layer(self.config, rngs, norm)
+
+    def context(self, questions: Array) -> Context:
+        memory = jnp.arange(self.config.memory_tokens)
+        cells = jnp.arange(questions.shape[1])
+        width = self.config.hidden_size // self.config.num_heads
+        angles = rope_angles(jnp.concatenate([memory, cells]), width)
+        return Context(self.embedding(questions), angles)
+
+    def start(self, h: Array) -> Thought:
+        B, N, _ = h.shape
+        zeros = jnp.zeros((B, N))
+        logits = jnp.zeros((B, N - self.config.memory_tokens, self.task.vocab))
+        return Thought(h, jnp.ones((B, N), bool), zeros, zeros, zeros, logits)
+
+    def loop_input(self, h: Array, t: Array, context: Context) -> Array:
+        """The step embedding lets the same weights act differently at each loop. It wraps."""
+        return h + self.step_embedding[t % self.config.max_ponder_steps]
+
+    def think(self, context: Context, loops: int, old: Thought, t: Array) -> tuple[Thought, Arrays]:
+        """Loop number t: the block, then the router and the head, then ACT."""
+        u = self.loop_input(old.h, t, context)
         for layer in self.layers:
-            u, attention = layer(u, rope_angles(config, L), mask)
-        return u, attention
+            u, attention = layer(u, context)
 
-    def __call__(self, questions: Array, state: Any = 0, loops: int = 0, skip: bool = True) -> Any:
-        """Loop until all have halted, at most K or `loops` times: (Thought, trace by loop)."""
-        config, (B, L), loops = self.config, questions.shape, loops or self.config.max_ponder_steps
-        x = self.embedding(questions)
+        p = jax.nn.sigmoid(self.router(u)[..., 0])  # (B, N)
+        if self.config.disable_act:
+            p = jnp.zeros_like(p)  # No token halts, so the last loop takes all the weight.
+        logits = self.head(u[:, self.config.memory_tokens :])  # (B, L, V)
 
-        def think(old: Thought, t: Array) -> tuple[Thought, dict[str, Array]]:
-            # Variant: adding the input at every loop keeps the clues in view for ever.
-            u, attention = self.block(old.h + x if config.inject_input else old.h, t, questions)
-            p = jnp.zeros(()) if config.disable_act else jax.nn.sigmoid(self.router(u)[..., 0])
-            logits = self.head(u[:, -L:])
-            new, w = halt(old, u, p, logits, last=t == loops - 1)
-            return new, dict(p=p.mean(), w=w.mean(), guess=logits.argmax(-1), attention=attention)
+        new, w = halt(old, u, p, logits, last=t == loops - 1)
+        return new, {"p": p, "w": w, "logits": logits, "attention": attention}
 
-        def think_if_needed(old: Thought, t: Array) -> tuple[Thought, dict[str, Array]]:
-            """Once all have halted every w is 0: skipping changes no output and no gradient."""
-            nothing = optax.tree.zeros_like(jax.eval_shape(think, old, t)[1])
-            return jax.lax.cond(old.running.any(), think, lambda old, t: (old, nothing), old, t)
+    def ponder(self, questions: Array, loops: int, trace: bool = False) -> tuple[Thought, Arrays]:
+        """`for t in range(loops): thought = think(thought, t)`. With `trace`, every loop runs, and
+        all that `think` reports is stacked by loop. Without, only the mean p and w are."""
+        context = self.context(questions)
+        think = functools.partial(self.think, context, loops)
+        return repeat(self.config, think, self.start(context.x), jnp.arange(loops), trace)
 
-        # A scan compiles the block once, whatever K is. The backward pass recomputes each loop,
-        # which is cheaper than storing and fetching it, except for an accelerator's products.
-        keep = None
-        if jax.default_backend() != "cpu":
-            keep = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-            think = jax.checkpoint(think, prevent_cse=False, policy=keep)  # Fuses within the cond.
-        body = think_if_needed if skip and not config.disable_act else think
-        body = jax.checkpoint(body, prevent_cse=False, policy=keep)
-        h, zero = state + (jnp.zeros_like(x) if config.inject_input else x), jnp.zeros(x.shape[:2])
-        thought = Thought(h, zero == 0, zero, zero, zero, jnp.zeros((B, L, self.task.vocab)))
-        # Variant (URM): truncated backpropagation, which buys depth at the price of a forward pass.
-        if free := min(config.forward_only_loops, loops - 1) if skip else 0:
-            thought = jax.lax.stop_gradient(jax.lax.scan(body, thought, jnp.arange(free))[0])
-        return jax.lax.scan(body, thought, jnp.arange(free, loops))
+    def __call__(self, questions: Array, loops: int = 0) -> tuple[Thought, Arrays]:
+        """The answers that `eval` scores, and a trace of every loop."""
+        loops = loops or self.config.test_loops or self.config.max_ponder_steps
+        return self.ponder(questions, loops, trace=True)
 
 
-def score(thought: Thought, puzzles: Array) -> dict[str, Array]:
-    """How each puzzle went, as sums over its cells or its tokens, leaving out the padding."""
-    answers, T = puzzles[:, 1].astype(int), thought.steps.shape[1] - puzzles.shape[-1]
+def make_model(config: Config, task: Task) -> Model:
+    return Model(config, task, nnx.Rngs(config.seed))
+
+
+# ============================== The loss and the ponder gradient ===============================
+
+
+def score(thought: Thought, puzzles: Array) -> Arrays:
+    """How each puzzle went, as sums over its cells or over its tokens. Padding counts in none."""
+    questions = puzzles[:, 0]
+    answers = puzzles[:, 1].astype(int)
+    T = thought.steps.shape[1] - questions.shape[1]
+    cells = answers != PAD  # (B, L)
+    tokens = jnp.pad(questions != PAD, [(0, 0), (T, 0)], constant_values=True)  # (B, N)
     loss = optax.softmax_cross_entropy_with_integer_labels(thought.logits, answers)
-    by_cell = {"cells": 1, "correct": thought.logits.argmax(-1) == answers, "loss": loss}
-    by_token = {"tokens": 1, "steps": thought.steps, "remainder": thought.remainder}
-    tokens = jnp.pad(puzzles[:, 0] != PAD, [(0, 0), (T, 0)], constant_values=True)
-    sums = jax.tree.map(lambda x: (x * (answers != PAD)).sum(1), by_cell)
-    return sums | jax.tree.map(lambda x: (x * tokens).sum(1), by_token)
+    return {
+        "cells": cells.sum(axis=1),
+        "correct": (thought.logits.argmax(-1) == answers).sum(axis=1, where=cells),
+        "loss": loss.sum(axis=1, where=cells),
+        "tokens": tokens.sum(axis=1),
+        "steps": thought.steps.sum(axis=1, where=tokens),
+        "remainder": thought.remainder.sum(axis=1, where=tokens),
+    }
 
 
-def summarise(scores: dict[str, Any]) -> dict[str, Any]:
+def summarise(scores: Record) -> Record:
     """Exact match counts whole puzzles. Cell accuracy, which includes the clues, is far higher."""
     return {
         "exact_match": (scores["correct"] == scores["cells"]).mean(),
@@ -659,47 +575,115 @@ def summarise(scores: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def loss_fn(model: Model, puzzles: Array, step: Array, state: Array | float) -> tuple[Array, Any]:
-    """Cross-entropy + lambda * ponder cost. Lambda warms up, or the router would learn to halt
-    before the later loops had learned anything worth waiting for."""
-    thought, trace = model(puzzles[:, 0], state)
-    scores, warmup = score(thought, puzzles), model.config.lambda_warmup_steps
-    ponder_cost = (scores["steps"] + scores["remainder"]).sum() / scores["tokens"].sum()
-    ponder_lambda = model.config.ponder_lambda * (jnp.minimum(1, step / warmup) if warmup else 1)
-    metrics = summarise(scores) | {"ponder_cost": ponder_cost, "p": trace["p"], "w": trace["w"]}
-    solved = scores["correct"] == scores["cells"]
-    return metrics["loss"] + ponder_lambda * ponder_cost, (metrics, thought.h, solved)
+#     loss = cross-entropy + lambda * mean(steps + remainder)
+#
+# The paper's section 5. The count of steps is an integer with no gradient, so alone it would leave
+# lambda doing nothing. The remainder is 1 minus the earlier p's, and lowering it raises them: that
+# is how the cost reaches the router. Lambda warms up, or the router would learn to halt before
+# the later loops had learned anything worth waiting for.
+#
+# TRY_PONDER
 
 
-# ==================================== Muon and the schedule ====================================
+def loss_fn(model: Model, puzzles: Array, step: Array, **inputs: Any) -> tuple[Array, tuple]:
+    """The loss of a batch, with its metrics and the model's last Thought."""
+    config = model.config
+    thought, by_loop = model.ponder(puzzles[:, 0], config.max_ponder_steps, **inputs)
+    scores = score(thought, puzzles)
+    metrics = summarise(scores)
+
+    pondering = scores["steps"] + scores["remainder"]  # The fix: the remainder has a gradient.
+    ponder_cost = pondering.sum() / scores["tokens"].sum()
+    warmth = jnp.minimum(1, step / config.lambda_warmup_steps) if config.lambda_warmup_steps else 1
+    loss = metrics["loss"] + warmth * config.ponder_lambda * ponder_cost
+    return loss, (metrics | by_loop | {"ponder_cost": ponder_cost}, thought)
+
+
+# =============================== Muon, the schedule and the EMA ================================
 # A matrix's gradient is dominated by a few directions. For the block's matrices, Muon (Jordan et
 # al.) turns the momentum U S V' into U V', in five Newton-Schulz steps, so rare directions learn as
 # fast. Scaled by 0.2 sqrt(max(rows, columns)), its update is as large as AdamW's: one rate serves.
+#
+# What gets evaluated is an average of the weights, which smooths away the last steps' noise:
+#
+#     ema = decay * ema + (1 - decay) * weights
+#
+# The average starts at the random weights, which at a decay of 0.999 would fill most of a short
+# run's. So it never looks back further than about a fortieth of the steps so far. From step
+# 40,000 on that changes nothing, and the paper's run ends with the paper's average.
+#
+# TRY_MUON
+
+EMA_WARMUP = 40
 
 
 def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
     """The rate rises linearly from 0, then falls along a cosine to 1e-5 at the last step."""
-    warmup, floor = min(config.warmup_steps, steps - 1), min(1e-5, config.lr)
-    rate = optax.warmup_cosine_decay_schedule(0.0, config.lr, warmup, steps, floor)
-    decay = config.weight_decay if config.optimizer == "adamw" else 0.01
-    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=decay))
-    if config.optimizer == "adamw":
-        return adamw
-    muon = optax.contrib.muon(rate, weight_decay=config.weight_decay, consistent_rms=0.2)
+    warmup = min(config.warmup_steps, steps - 1)
+    rate = optax.warmup_cosine_decay_schedule(0.0, config.lr, warmup, steps, min(1e-5, config.lr))
 
-    def group(path: Any, array: Array) -> str:  # Tables, read-outs and vectors stay on AdamW.
+    def adamw(decay: float) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=decay))
+
+    def group(path: tuple, array: Array) -> str:  # Tables, read-outs and vectors stay on AdamW.
         return "muon" if path[0].name == "layers" and array.ndim == 2 else "adamw"
 
+    if config.optimizer == "adamw":
+        return adamw(config.weight_decay)
+    muon = optax.contrib.muon(rate, weight_decay=config.weight_decay, consistent_rms=0.2)
     groups = functools.partial(jax.tree.map_with_path, group)
-    return optax.partition({"muon": muon, "adamw": adamw}, groups)
+    return optax.partition({"muon": muon, "adamw": adamw(0.01)}, groups)
 
 
-# ================================ The sharded step and the EMA =================================
-# Every device holds the weights and the training set, and takes a slice of each batch. XLA derives
-# the rest, so the step is written as for one device and gives the same numbers on any count.
-# What gets evaluated is an average of the weights, which smooths away the last steps' noise:
-#
-#     ema = decay * ema + (1 - decay) * weights
+def update_ema(ema: Model, model: Model, step: Array) -> Model:
+    decay = jnp.minimum(model.config.ema_decay, step / (step + EMA_WARMUP))
+    return optax.incremental_update(model, ema, step_size=1 - decay)
+
+
+# ====================================== The sharded step =======================================
+# Every device holds the weights and takes a slice of each batch. XLA derives the rest, so the step
+# is written as for one device, and gives the same numbers on any count of them.
+
+
+class TrainState(NamedTuple):
+    step: Array
+    model: Model
+    ema: Model
+    optimizer: optax.OptState
+    pool: Any = None  # The paper keeps no puzzle from one step to the next. utm_extras does.
+
+
+def initial_state(config: Config, data: Data, steps: int) -> TrainState:
+    model = make_model(config, data.task)
+    return TrainState(jnp.int32(0), model, model, make_optimizer(config, steps).init(model))
+
+
+def learn(state: TrainState, puzzles: Array, steps: int, **inputs: Any) -> tuple:
+    """One update of the weights and their EMA: the new state, the metrics and the Thought."""
+    gradient = jax.grad(loss_fn, has_aux=True)
+    grads, (metrics, thought) = gradient(state.model, puzzles, state.step, **inputs)
+    optimizer = make_optimizer(state.model.config, steps)
+    updates, moments = optimizer.update(grads, state.optimizer, state.model)
+    model = optax.apply_updates(state.model, updates)
+    ema = update_ema(state.ema, model, state.step + 1)
+
+    metrics["grad_norm"] = optax.tree.norm(grads)
+    metrics["router_grad_norm"] = optax.tree.norm(grads.router)
+    metrics["weight_norm"] = optax.tree.norm(model)
+    return TrainState(state.step + 1, model, ema, moments, state.pool), metrics, thought
+
+
+def augment_batch(config: Config, puzzles: Array, step: Array) -> Array:
+    if not config.augment:
+        return puzzles
+    [key] = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), step), 1)
+    return jax.vmap(augment)(jax.random.split(key, len(puzzles)), puzzles)
+
+
+def train_step(state: TrainState, puzzles: Array, steps: int) -> tuple[TrainState, Arrays]:
+    puzzles = augment_batch(state.model.config, puzzles, state.step)
+    state, metrics, _ = learn(state, puzzles, steps)
+    return state, metrics
 
 
 def sharding(*axes: str | None) -> jax.NamedSharding:
@@ -707,494 +691,733 @@ def sharding(*axes: str | None) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P(*axes))
 
 
-# Variant (HRM, TRM, URM): a puzzle keeps its state h from one optimiser step, or segment, to the
-# next, so the model learns to think for far longer than it backpropagates. But weights that meet a
-# puzzle many steps in a row memorise it. So a pool of R batches is in flight, visited in turn.
-Pool = collections.namedtuple("Pool", "puzzles h stays")  # (R, B, 2, L), (R, B, N, D), (R, B)
-TrainState = collections.namedtuple("TrainState", "step model ema optimizer pool")
+def shard(batch: np.ndarray) -> Array:
+    """Send each device its slice of a batch that every host has."""
+    return jax.make_array_from_process_local_data(sharding("data"), batch, batch.shape)
 
 
-def train_step(state: TrainState, rows: Array, table: Array, steps: int) -> tuple[TrainState, Any]:
-    """Take these rows of the (rows, 2 L) training table, and update the weights and their EMA."""
-    step, model, ema, optimizer, pool = state
-    config, B = model.config, len(rows)
-    keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), step), 3)
-    puzzles = table[jax.lax.with_sharding_constraint(rows, sharding("data"))].reshape(B, 2, -1)
-    if config.augment:
-        puzzles = jax.vmap(augment)(jax.random.split(keys[0], B), puzzles)
-    h: Any = 0
-    if pool:  # Variant: new puzzles enter the free slots only. The rest go on from their state.
-        old, h, stays = jax.tree.map(lambda x: x[step % config.pool], pool)
-        if config.state_noise:  # Noise is meant to teach the loop to recover from a wrong turn.
-            h += config.state_noise * jax.random.normal(keys[1], h.shape)
-        puzzles, h = jnp.where(stays[:, None, None], old, puzzles), h * stays[:, None, None]
-
-    grads, (metrics, h, solved) = jax.grad(loss_fn, has_aux=True)(model, puzzles, step, h)
-    updates, optimizer = make_optimizer(config, steps).update(grads, optimizer, model)
-    model = optax.apply_updates(model, updates)
-    ema = optax.incremental_update(model, ema, 1 - config.ema_decay)
-
-    if pool:  # Leaving at random mixes the ages. A few solved puzzles stay, to learn to hold still.
-        stays = jax.random.uniform(keys[2], (B,)) > jnp.where(solved, 0.75, 1 / config.segments)
-        pool = Pool(*(x.at[step % config.pool].set(y) for x, y in zip(pool, (puzzles, h, stays))))
-    norms = {"grad_norm": grads, "router_grad_norm": grads.router, "weight_norm": model}
-    metrics |= {name: optax.tree.norm(tree) for name, tree in norms.items()}
-    return TrainState(step + 1, model, ema, optimizer, pool), metrics
+def layout() -> TrainState:
+    copied: Any = sharding()
+    return TrainState(copied, copied, copied, copied, pool=sharding(None, "data"))
 
 
-def initial_state(config: Config, data: Data, steps: int) -> TrainState:
-    model, slots = Model(config, data.task, nnx.Rngs(config.seed)), (config.pool, config.batch_size)
-    puzzles = jnp.zeros((*slots, *data.train.shape[1:]), data.train.dtype)
-    h = jnp.zeros((*slots, config.memory_tokens + puzzles.shape[-1], config.hidden_size))
-    pool = Pool(puzzles, h, stays=jnp.zeros(slots, bool)) if config.segments > 1 else None
-    return TrainState(jnp.int32(0), model, model, make_optimizer(config, steps).init(model), pool)
+def first_state(config: Config, data: Data, steps: int) -> TrainState:
+    return jax.jit(lambda: initial_state(config, data, steps), out_shardings=layout())()
 
 
-def compile_training(config: Config, data: Data, steps: int) -> tuple[TrainState, Any]:
-    """The first state, and the step as a function of a state and the row numbers of a batch."""
-    copied = sharding()
-    layout = TrainState(copied, copied, copied, copied, pool=sharding(None, "data"))
-    state = jax.jit(lambda: initial_state(config, data, steps), out_shardings=layout)()
-    table = jax.make_array_from_process_local_data(copied, data.train.reshape(len(data.train), -1))
-    step = jax.jit(train_step, static_argnums=3, donate_argnums=0, out_shardings=(layout, copied))
-    compiled = step.lower(state, np.zeros(config.batch_size, np.int32), table, steps).compile()
-    return state, lambda state, rows: compiled(state, rows, table)
+def compile_step(config: Config, data: Data, steps: int) -> tuple[TrainState, Callable]:
+    """The shapes of the state, and the step as one program, which writes over the old state."""
+    shapes = jax.jit(
+        lambda: initial_state(config, data, steps), out_shardings=layout()
+    ).eval_shape()
+    outputs = (layout(), sharding())
+    step = jax.jit(train_step, static_argnums=2, donate_argnums=0, out_shardings=outputs)
+    batch = shard(next(batches(config, data, 0)))
+    return shapes, compile_to_fit(step.lower(shapes, batch, steps))
 
 
 # ========================================= Evaluation ==========================================
-# The paper's model answers after one segment of K loops. One that carries its state runs segment
-# after segment, until its least sure cell is sure enough, and then gives its slot to the next
-# puzzle: so the cost is what the puzzles need. The answers are used only to keep the score.
+# With --test_loops above K, the model may think for longer than it ever did in training.
+#
+# TRY_LOOPS
 
 
-@functools.partial(jax.jit, static_argnames="loops", donate_argnames="h")
-def test_step(model: Model, puzzles: Array, h: Array, fresh: Array, loops: int) -> Any:
-    puzzles = jax.lax.with_sharding_constraint(puzzles, sharding("data"))
-    thought, _ = model(puzzles[:, 0], jnp.where(fresh[:, None, None], 0, h), loops)
-    confidence = jax.nn.softmax(thought.logits).max(-1).min(1, where=puzzles[:, 0] > PAD, initial=1)
-    outcome = {"guess": thought.logits.argmax(-1), "loops": thought.steps.max(1)}
-    scores = score(thought, puzzles) | outcome | {"confidence": confidence}
-    return jax.lax.with_sharding_constraint((thought.h, scores), (sharding("data"), sharding()))
+@jax.jit
+def test_step(model: Model, puzzles: Array) -> Arrays:
+    loops = model.config.test_loops or model.config.max_ponder_steps
+    thought, _ = model.ponder(puzzles[:, 0], loops)
+    return jax.lax.with_sharding_constraint(outcome(thought, puzzles), sharding())
 
 
-def predict(model: Model, puzzles: np.ndarray) -> tuple[dict[str, Any], float]:
-    """Each puzzle's guess and scores, in order, and the seconds taken once compiled."""
-    config, (count, _, L), K = model.config, puzzles.shape, model.config.max_ponder_steps
-    limit = config.test_loops or config.segments * K
-    loops = min(limit, K) if config.segments > 1 else limit  # In each segment
-    B = -(-min(config.batch_size, count) // jax.device_count()) * jax.device_count()  # Rounded up
-    rows, age, spent, finished = np.arange(B), np.zeros(B), np.zeros((2, B)), []  # Slot by slot
-    h = jnp.zeros((B, config.memory_tokens + L, config.hidden_size), device=sharding("data"))
-    step = test_step.lower(model, puzzles.take(rows, 0, mode="clip"), h, age == 0, loops).compile()
+def outcome(thought: Thought, puzzles: Array) -> Arrays:
+    """Each puzzle's scores, its guess and each token's halting step."""
+    guess = thought.logits.argmax(-1).astype(puzzles.dtype)
+    return score(thought, puzzles) | {"guess": guess, "halts": thought.steps}
+
+
+def test_batch_size(config: Config, count: int) -> int:
+    devices = jax.device_count()
+    return devices * math.ceil(min(config.batch_size, count) / devices)
+
+
+def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
+    """Each puzzle's outcome, in order, and the seconds taken once compiled."""
+    B = test_batch_size(model.config, len(puzzles))
+
+    def batch(first: int) -> Array:  # The last is filled up with copies, which are dropped below.
+        return shard(puzzles.take(first + np.arange(B), axis=0, mode="clip"))
+
+    step = compile_to_fit(test_step.lower(model, batch(0)))
     started = time.perf_counter()
-    with tqdm(total=count, unit=" puzzles", leave=False, disable=jax.process_index() > 0) as bar:
-        while rows.min() < count:
-            h, scores = step(model, puzzles.take(rows, 0, mode="clip"), h, age == 0)
-            scores = jax.device_get(scores)
-            spent, age = spent * (age > 0) + [scores["steps"], scores["loops"]], age + 1
-            done = (scores["confidence"] >= config.stop_confidence) | (age == limit // loops)
-            scores |= {"row": rows, "steps": spent[0], "loops": spent[1]}
-            finished.append({name: x[done & (rows < count)] for name, x in scores.items()})
-            bar.update(len(finished[-1]["row"]))
-            rows[done], age[done] = rows.max() + 1 + np.arange(done.sum()), 0
-    order = np.concatenate([part["row"] for part in finished]).argsort()
-    scores = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *finished)
+    parts = [jax.device_get(step(model, batch(i))) for i in progress(range(0, len(puzzles), B))]
+    scores = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(puzzles)], *parts)
     return scores, time.perf_counter() - started
 
 
-def evaluate(model: Model, data: Data, count: int = 0) -> dict[str, Any]:
+def tally(scores: Record, data: Data) -> Record:
+    loops = scores["halts"].max(axis=1)  # A puzzle takes as long as its slowest token.
+    result = {name: float(value) for name, value in summarise(scores).items()}
+    result["puzzles"] = len(loops)
+    return result | {"mean_loops": float(loops.mean()), "max_loops": int(loops.max())}
+
+
+def evaluate(model: Model, data: Data, count: int = 0) -> Record:
     """Score the first `count` test puzzles, or all of them, each exactly once."""
     scores, seconds = predict(model, data.test[: count or None])
-    result: dict[str, Any] = {name: float(value) for name, value in summarise(scores).items()}
-    solved, loops = scores["correct"] == scores["cells"], scores["loops"]
-    result |= {"puzzles": len(solved), "mean_loops": loops.mean(), "max_loops": int(loops.max())}
-    result |= {"bits_per_byte": result["loss"] / np.log(2)} if data.task.alphabet == "bytes" else {}
-    ratings = data.ratings[: len(solved)]
-    for low, high in itertools.pairwise([0, 1, 10, 30, 100, np.inf]):
-        if (band := (low <= ratings) & (ratings < high)).any():
-            result.setdefault("by_rating", {})[f"{low}-{high - 1}"] = solved[band].mean()
-    return result | {"eval_seconds": seconds}
+    return tally(scores, data) | {"eval_seconds": seconds}
 
 
-@functools.partial(jax.jit, static_argnames="loops")
-def watch(model: Model, questions: Array, loops: int = 0) -> tuple[Array, Array]:
-    """Each loop's own guess, not the blend, and the attention averaged over loops and puzzles."""
-    _, trace = model(questions, loops=loops, skip=False)
-    return trace["guess"], trace["attention"].mean(0)  # (loops, B, L), (H, N, N)
+@jax.jit
+def mean_attention(model: Model, questions: Array) -> Array:
+    _, trace = model.ponder(questions, model.config.max_ponder_steps, trace=True)
+    return trace["attention"].mean(axis=0)  # (H, N, N)
 
 
-def monitor(model: Model, data: Data) -> dict[str, Any]:
-    """The periodic evaluation, with the share of each head's attention in each quadrant."""
-    result, T = evaluate(model, data, model.config.eval_puzzles), model.config.memory_tokens
+def monitor(model: Model, data: Data) -> Record:
+    """The periodic evaluation, with the share of each head's attention to and from memory."""
+    result = evaluate(model, data, model.config.eval_puzzles)
     record = {f"eval_{name}": result[name] for name in result if name != "eval_seconds"}
+    T = model.config.memory_tokens
     if T:
-        attention = np.array(watch(model, data.test[:8, 0])[1])
+        attention = np.array(mean_attention(model, data.test[:8, 0]))
         parts = {"memory": slice(T), "cell": slice(T, None)}
-        for a, b in itertools.product(parts, parts):
-            record[f"{a}_to_{b}"] = attention[:, parts[a], parts[b]].sum(2).mean(1).tolist()
+        for reader, read in itertools.product(parts, parts):
+            quadrant = attention[:, parts[reader], parts[read]]
+            record[f"{reader}_to_{read}"] = quadrant.sum(axis=2).mean(axis=1).tolist()
     return record
 
 
-# ================================== Checkpoints and training ===================================
-# A run folder holds config.json, metrics.jsonl, checkpoints/ and, at the end, result.json. Each
-# appears whole or not at all, so the process can be killed at any moment and started again.
-
-FORMAT, FILES = 1, ("config.json", "metrics.jsonl", "checkpoints", "result.json")
-# These change no weight and no result, so they may differ when a run resumes.
-FREE = re.compile(r"run_dir|multihost|eval_puzzles|\w+_interval")
+# ===================================== What makes it fast ======================================
+# The method ends here. Nothing in this section changes the function, except by rounding.
 
 
-def describe(config: Config, *omit: str) -> str:
-    """The shortest flags that give these settings, but for the free ones and those in `omit`."""
-    preset, words = vars(Config(preset=config.preset)), [config.preset]
-    for name, value in vars(config).items():
-        if value != preset[name] and name not in omit and not FREE.match(name):
-            words += [f"--no-{name}" if value is False else f"--{name}"]
-            words += [] if isinstance(value, bool) else [str(value)]
-    return shlex.join(words)
+def native_dtype() -> str:
+    """bfloat16 on TPUs and on GPUs from Ampere on, which also have cuDNN's fused attention."""
+    device = jax.devices()[0]
+    ampere = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+    return "bfloat16" if ampere or device.platform == "tpu" else "float32"
 
 
-def named(tree: Any) -> dict[str, Any]:
+def product_dtype(config: Config) -> str:
+    return native_dtype() if config.dtype == "auto" else config.dtype
+
+
+def project(x: Array, *matrices: Array) -> list[Array]:
+    """x times each matrix, as one large product, which is faster than several small ones."""
+    joined = jnp.concatenate(matrices, axis=1).astype(x.dtype)
+    y = (x.reshape(-1, x.shape[-1]) @ joined).reshape(*x.shape[:-1], -1)
+    ends = np.cumsum([w.shape[1] for w in matrices])
+    return jnp.split(y, ends[:-1], axis=-1)
+
+
+def widen(w: Array, x: Array) -> Array:
+    """Columns of zeros change no result, and matrix units run far better at 1408 than at 1365."""
+    extra = -w.shape[1] % 64 if x.dtype == jnp.bfloat16 else 0
+    return jnp.pad(w, [(0, 0), (0, extra)])
+
+
+def attend(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Array]:
+    """softmax(q k / sqrt(D/H)) v, and the weights averaged over the batch."""
+    width = q.shape[-1]
+    q = q.astype(v.dtype)
+    k = k.astype(v.dtype)
+    logits = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32) / width**0.5
+    weights = jax.nn.softmax(logits if mask is None else jnp.where(mask, logits, -1e9))
+    has_cudnn = jax.default_backend() == "gpu" and v.dtype == native_dtype() == "bfloat16"
+    if has_cudnn and mask is None and width in (32, 64, 128):
+        return fused_attention(q, k, v), weights.mean(axis=0)
+    return weights.astype(v.dtype) @ v, weights.mean(axis=0)
+
+
+def fused_attention(q: Array, k: Array, v: Array) -> Array:
+    """The same by cuDNN, which never stores the N x N weights, but needs N to be even."""
+    B, _, N, _ = q.shape
+    q, k, v = (jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, N % 2), (0, 0), (0, 0)]) for x in (q, k, v))
+    lengths = jnp.full(B, N, jnp.int32)
+    y = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")
+    return y[:, :N].swapaxes(1, 2)
+
+
+def repeat(config: Config, think: Callable, first: Thought, ts: Array, trace: bool) -> tuple:
+    """The loop, as a scan, which compiles the block once. The backward pass recomputes each loop,
+    which is cheaper than storing and fetching it, except for an accelerator's bfloat16 products."""
+
+    def briefly(old: Thought, t: Array) -> tuple[Thought, Arrays]:
+        new, report = think(old, t)
+        return new, {"p": report["p"].mean(), "w": report["w"].mean()}
+
+    def if_needed(old: Thought, t: Array) -> tuple[Thought, Arrays]:
+        """Once all have halted every w is 0, so skipping changes no output and no gradient."""
+        skipped = {"p": 0.0, "w": 0.0}
+        return jax.lax.cond(old.running.any(), briefly, lambda old, t: (old, skipped), old, t)
+
+    keep = None
+    if jax.default_backend() != "cpu" and product_dtype(config) == "bfloat16":
+        keep = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        briefly = jax.checkpoint(briefly, prevent_cse=False, policy=keep)  # Fuses within the cond
+    body = think if trace else briefly if config.disable_act else if_needed
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=keep), first, ts)
+
+
+def compile_to_fit(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a program, and refuse it if it cannot fit in a device's memory."""
+    compiled = lowered.compile()
+    usage = compiled.memory_analysis()
+    needed = usage.argument_size_in_bytes + usage.temp_size_in_bytes if usage else 0
+    device = jax.local_devices()[0].memory_stats() or {}
+    limit = device.get("bytes_limit", psutil.virtual_memory().total)
+    sizes = f"this needs {needed / 2**30:.1f} GiB on a device with {limit / 2**30:.1f}"
+    require(needed <= limit, f"{sizes}: lower --batch_size")
+    return compiled
+
+
+# ==================================== Settings and refusals ====================================
+
+NEEDS_EXTRAS = "is not in utm.py alone. For the extras, run `pip install .` in the project's folder"
+# These change no weight, so they may differ when a run resumes. The first kind changes its test.
+TESTING = ["test_loops", "test_puzzles"]
+RUNNING = ["run_dir", "multihost", "eval_puzzles"]
+RUNNING += ["eval_interval", "log_interval", "checkpoint_interval"]
+
+
+class Refusal(ValueError):
+    """Bad input, which the command line shows as one line. A bug keeps its traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Refusal(message)
+
+
+@contextlib.contextmanager
+def explained(message: str) -> Iterator[None]:
+    """Turn any failure of a library into a refusal."""
+    try:
+        yield
+    except Exception as error:
+        raise Refusal(f"{message} ({str(error)[:200] or type(error).__name__})") from error
+
+
+def unknown(word: str) -> str:
+    return f"{word} {NEEDS_EXTRAS}"
+
+
+def checked(field: dataclasses.Field, value: Any) -> Any:
+    """The value of a flag as its own plain type, if it is among its choices or in its range."""
+    kind: type = type(field.default)
+    others, low, high = (field.metadata[name] for name in ("others", "low", "high"))
+    if kind is str:
+        choices = (field.default, *others)
+        require(not others or value in choices, f"--{field.name} must be one of {choices}")
+    else:
+        valid = not isinstance(value, str) and low <= value <= high and kind(value) == value
+        require(valid, f"--{field.name} must be {kind.__name__}, {low} to {high}, not {value!r}")
+    return kind(value)
+
+
+def changed_flags(config: Config) -> Record:
+    preset = vars(Config(preset=config.preset))
+    return {name: value for name, value in vars(config).items() if value != preset[name]}
+
+
+def check_use(config: Config, given: Collection[str]) -> None:
+    """A flag does what it says, or is refused."""
+    require("epochs" not in given or not config.steps, "--epochs does nothing beside --steps")
+    if "lambda_warmup_steps" in given:
+        require(config.ponder_lambda, "--lambda_warmup_steps does nothing without --ponder_lambda")
+    for name in {"router_init_bias", "ponder_lambda"}.intersection(given):
+        require(not config.disable_act, f"--{name} does nothing without ACT: add --no-disable_act")
+
+
+# ================================ Knowing a run's data and code =================================
+# A run's numbers belong to the data and the code that made them. Data is known by its content.
+# Code is known by what it computes, on a toy of the run's model: so an edit to the model, the
+# loss or the optimiser shows, in a notebook too, and a comment or another device does not.
+
+
+def checksum(data: Data) -> str:
+    crc = zlib.crc32(data.test.data, zlib.crc32(data.train.data))
+    return f"of {len(data.train)} + {len(data.test)} rows, CRC {crc:x}"
+
+
+def shrink(config: Config) -> Config:
+    """The same model and recipe, small, and at rates that show within a few steps."""
+    toy: Record = {"hidden_size": 8 * config.num_heads, "max_ponder_steps": 4, "test_loops": 5}
+    toy |= {"router_init_bias": -1, "ponder_lambda": bool(config.ponder_lambda), "seed": 0}
+    toy |= {"lr": 0.01, "weight_decay": 1, "warmup_steps": 1, "lambda_warmup_steps": 2}
+    return dataclasses.replace(config, batch_size=2, dtype="float32", **toy)
+
+
+def fingerprint(config: Config, task: Task, part: str) -> list[float]:
+    """What the toy predicts from fixed weights ("model"), or how it learns ("training")."""
+    toy = shrink(config)
+    random = np.random.RandomState(0)
+    L = len(task.alphabet) ** 2 if task.sudoku else 16
+    puzzles = random.randint(BLANK, task.vocab, (toy.batch_size, 2, L))
+
+    def predicts() -> Array:
+        shapes = jax.eval_shape(lambda: make_model(toy, task))
+        model = jax.tree.map(lambda x: jnp.array(random.normal(0, 0.3, x.shape), x.dtype), shapes)
+        thought, _ = model(jnp.array(puzzles[:, 0]))
+        return thought.logits.mean(axis=(0, 1))[:8]
+
+    def learns(steps: int = 4) -> Array:
+        state = initial_state(toy, Data(task, puzzles, puzzles), steps)
+        step = functools.partial(train_step, steps=steps)
+        state, metrics = jax.lax.scan(step, state, jnp.array([puzzles] * steps))
+        lag = optax.tree.norm(optax.tree.sub(state.model, state.ema))
+        return jnp.hstack([metrics["loss"], metrics["grad_norm"], metrics["weight_norm"], lag])
+
+    probe = predicts if part == "model" else learns
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(probe, compiler_options={"xla_backend_optimization_level": 0})().tolist()
+
+
+# ======================================== The run folder ========================================
+# It holds config.json, metrics.jsonl, checkpoints/ and, at the end, result.json. The process can
+# be killed at any moment and started again: only a line of the metrics can be left half written.
+
+FORMAT = 2
+# Format 1 lists the settings of utm_extras in every run. At these values they are not in use.
+UNUSED_IN_FORMAT_1 = json.loads("""{"post_norm": false, "inject_input": false, "positions": "rope",
+    "step_signal": "learned", "mlp": "swiglu", "causal": false, "context": 512, "segments": 1,
+    "forward_only_loops": 0, "pool": 1, "state_noise": 0.0, "stop_confidence": 0.9}""")
+
+
+class Settings(NamedTuple):
+    config: Config
+    task: Task
+    data: str  # Its checksum
+
+    def differences(self, new: "Settings") -> list[str]:
+        """What keeps this run from being carried on with the new settings."""
+        then = vars(self.config) | {"data": self.data}
+        now = vars(new.config) | {"data": new.data}
+        names = [name for name in then if then[name] != now[name] and name not in TESTING + RUNNING]
+        return [f"--{name} {then[name]}, not {now[name]}" for name in names]
+
+
+def named(tree: Any) -> Arrays:
     """Each array by its path, such as "ema.router.bias": the names in a checkpoint."""
     name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
     return {name(path).removesuffix(".value"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-@jax.jit
-def checksums(arrays: dict[str, Array]) -> dict[str, Array]:
-    """The sum of each array's bit patterns, which is the same on any devices. Orbax keeps none."""
-    return {k: x.view(f"uint{8 * x.itemsize}").sum(dtype="uint32") for k, x in arrays.items()}
+def bit_sums(arrays: Arrays) -> dict[str, int]:
+    """A checksum of each array, which Orbax does not keep."""
+    whole = {name: multihost_utils.process_allgather(x, tiled=True) for name, x in arrays.items()}
+    return {name: int(x.view(f"u{x.itemsize}").sum(dtype="u4")) for name, x in whole.items()}
 
 
 class Run:
-    def __init__(self, folder: Any) -> None:
-        path = epath.Path(folder).expanduser()
-        self.folder = path if "://" in str(folder) else path.resolve()  # Orbax wants it absolute.
+    def __init__(self, folder: str | os.PathLike) -> None:
+        require("://" not in str(folder), unknown("a bucket"))
+        self.folder = epath.Path(folder).expanduser().resolve()  # Orbax wants it absolute.
 
-    def read(self, name: str) -> list[dict[str, Any]]:
-        """The JSON records in a file, one per line; none if there is no such file."""
-        text = (self.folder / name).read_text() if (self.folder / name).exists() else ""
-        return [json.loads(line) for line in text.splitlines()]
+    def read(self, name: str) -> Record:
+        """A JSON file, or nothing if there is no such file."""
+        path = self.folder / name
+        with explained(f"{path} cannot be read"):
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
-    def write(self, name: str, *records: dict[str, Any]) -> None:
+    def history(self) -> list[Record]:
+        """The whole lines of metrics.jsonl."""
+        path = self.folder / "metrics.jsonl"
+        with explained(f"{path} cannot be read"):
+            lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+            return [json.loads(line) for line in lines if line.strip()]
+
+    def write(self, name: str, *records: Record) -> None:
+        """Write a draft, which takes the file's place in one move."""
         if jax.process_index() == 0:
-            with replacing(self.folder / name) as file:
-                file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft = self.folder / f"{name}.tmp"
+            draft.write_text("".join(json.dumps(record) + "\n" for record in records))
+            draft.replace(self.folder / name)
 
-    def settings(self) -> tuple[Config, Task, str]:
-        [saved] = self.read("config.json") or [{}]
-        require(saved.get("format") == FORMAT, f"{self.folder} holds no run of format {FORMAT}")
-        return Config(**saved["config"]), Task(*saved["task"]), saved["data"]
+    def log(self, record: Record) -> None:
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(record) + "\n")
 
-    def claim(self, config: Config, data: Data) -> None:
-        """Make the folder this run's, unless it holds another. Data is known by its content."""
-        crc = zlib.crc32(data.test.data, zlib.crc32(data.train.data))
-        content = f"of {len(data.train)} + {len(data.test)} rows, CRC {crc:x}"
-        if any((self.folder / name).exists() for name in FILES):
-            saved, _, saved_content = self.settings()
-            old, new = vars(saved) | {"data": saved_content}, vars(config) | {"data": content}
-            names = [name for name in old if old[name] != new[name] and not FREE.match(name)]
-            changes = "; ".join(f"--{name} {old[name]}, not {new[name]}" for name in names)
+    def settings(self) -> Settings:
+        saved = self.read("config.json")
+        require(saved.get("format") in (1, FORMAT), f"{self.folder} holds no run of a known format")
+        defaults = {field.name: field.default for field in dataclasses.fields(Config)}
+        with explained(f"{self.folder}/config.json was written by another utm.py"):
+            used = [
+                pair for pair in saved["config"].items() if pair not in UNUSED_IN_FORMAT_1.items()
+            ]
+            config = Config(**defaults | dict(used) | {"run_dir": self.folder})
+            return Settings(config, Task(*saved["task"]), saved["data"])
+
+    def check_code(self, part: str, now: list[float]) -> None:
+        then = self.read("config.json").get("code", {}).get(part, now)  # Format 1 has none.
+        same = np.allclose(now, then, rtol=1e-3, atol=1e-4, equal_nan=True)
+        advice = "Train the edited code in a new --run_dir, or undo the edit"
+        require(same, f"the {part} code has been edited since {self.folder} was trained. {advice}")
+
+    def claim(self, new: Settings, steps: int) -> None:
+        """Make the folder this run's, unless it holds the weights or the result of another."""
+        step = self.latest_step()
+        trained = step or self.read("result.json")
+        old = self.settings() if trained or self.read("config.json") or self.history() else new
+        if trained:
+            changes = "; ".join(old.differences(new))
             require(not changes, f"{self.folder} was made with {changes}")
+        else:
+            check_use(new.config, changed_flags(new.config))
+        code = {part: fingerprint(new.config, new.task, part) for part in ("model", "training")}
+        for part in code if trained else ():
+            self.check_code(part, code[part])
+
         multihost_utils.sync_global_devices("every host looks before the first one writes")
-        local = config.data != "demo" and os.path.exists(config.data)
-        flags = vars(config) | {"data": os.path.abspath(config.data) if local else config.data}
-        self.write("config.json", dict(format=FORMAT, config=flags, task=data.task, data=content))
+        retest = any(vars(old.config)[name] != vars(new.config)[name] for name in TESTING)
+        if trained and (retest or step < steps):
+            (self.folder / "result.json").unlink(missing_ok=True)
+        record = {"format": FORMAT, "config": new.config.to_save(), "task": new.task}
+        trainer = secrets.randbits(31)
+        self.write("config.json", record | {"data": new.data, "code": code, "trainer": trainer})
+        multihost_utils.sync_global_devices("the first host has written")
+        trainers = multihost_utils.process_allgather(self.read("config.json").get("trainer", -1))
+        require(
+            np.ptp(trainers) == 0, f"not all hosts see {self.folder}: use a bucket as --run_dir"
+        )
 
-    def checkpoints(self, write: bool = False) -> ocp.CheckpointManager:
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=write)
-        return ocp.CheckpointManager(self.folder / "checkpoints", options=options)
+    def latest_step(self) -> int:
+        folder = self.folder / "checkpoints"
+        return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
 
-    def save(self, state: TrainState, seconds: float) -> None:
-        notes = {"seconds": seconds, "checksums": jax.tree.map(int, checksums(named(state)))}
-        args = ocp.args.PyTreeSave(named(state))
-        with self.checkpoints(write=True) as manager:
-            manager.save(int(state.step), args=args, force=True, custom_metadata=notes)
+    @contextlib.contextmanager
+    def saving(self, first_step: int) -> Iterator[Callable[[TrainState, float], None]]:
+        """Go back to this step, and give a function that saves a state in the background."""
+        self.write("metrics.jsonl", *(old for old in self.history() if old["step"] <= first_step))
+        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        manager = ocp.CheckpointManager(self.folder / "checkpoints", options=options)
+        failure = f"saving in {self.folder} failed; earlier checkpoints are kept"
 
-    def restore(self, like: Any) -> tuple[Any, float]:
-        """The arrays that `like` names, on its devices, and the seconds trained so far."""
-        manager, wanted = self.checkpoints(), named(like)
-        require(step := manager.latest_step(), f"{self.folder} has no checkpoint yet")
-        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+        def save(state: TrainState, seconds: float) -> None:
+            notes = {"seconds": seconds, "checksums": bit_sums(named(state))}
+            args = ocp.args.PyTreeSave(named(state))
+            with explained(failure):
+                manager.save(int(state.step), args=args, force=True, custom_metadata=notes)
+
         try:
-            args = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
-            saved, notes = manager.restore(step, args=args), manager.metadata(step).custom_metadata
-            require(jax.tree.map(int, checksums(saved)).items() <= notes["checksums"].items(), "")
-        except Exception as error:
-            advice = "is damaged or unreadable: move it away to go back to the one before"
-            raise ValueError(f"{self.folder}/checkpoints/{step} {advice}") from error
+            yield save
+        finally:
+            with explained(failure):
+                manager.close()
+
+    def restore(self, like: Value) -> tuple[Value, float]:
+        """The latest of the arrays that `like` names, on its devices, and the seconds trained."""
+        step = self.latest_step()
+        require(step, f"{self.folder} has no checkpoint yet")
+        wanted = named(like)
+        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+        args = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
+        advice = "is damaged or unreadable: move it away to go back to the one before"
+        with explained(f"{self.folder}/checkpoints/{step} {advice}"):
+            manager = ocp.CheckpointManager(self.folder / "checkpoints")
+            saved = manager.restore(step, args=args)
+            notes = manager.metadata(step).custom_metadata
+            require(bit_sums(saved).items() <= notes["checksums"].items(), "its checksums differ")
         arrays = [saved[name] for name in wanted]
         return jax.tree.unflatten(jax.tree.structure(like), arrays), notes["seconds"]
 
     def load(self, **changes: Any) -> Model:
         """The averaged weights, on the devices here, with any test-time settings changed."""
+        start_jax(changes.get("multihost", False))
         saved, task, _ = self.settings()
         config = dataclasses.replace(saved, **changes)
-        build = jax.jit(lambda: Model(config, task, nnx.Rngs(0)), out_shardings=sharding())
-        return self.restore({"ema": build.eval_shape()})[0]["ema"]
+        check_use(config, changes)
+        self.check_code("model", fingerprint(saved, task, "model"))
+        build = jax.jit(lambda: make_model(config, task), out_shardings=sharding())
+        restored, _ = self.restore({"ema": build.eval_shape()})
+        return restored["ema"]
+
+
+def find_run(settings: Settings) -> Run:
+    """The folder given, or else one named from the flags and the data's content."""
+    config = settings.config
+    flags = changed_flags(config)
+    omitted = ["preset", "data", *TESTING, *RUNNING]
+    words = [f"{name}-{flags[name]}" for name in flags if name not in omitted]
+    name = re.sub(r"[^\w.]+", "-", " ".join([config.preset, *words]))[:80]
+    crc = zlib.crc32(json.dumps([PRESETS[config.preset], words, settings.data]).encode())
+    return Run(config.run_dir or f"{os.getenv('UTM_RUNS', 'runs')}/{name}-{crc:08x}")
+
+
+def lock(run: Run) -> contextlib.AbstractContextManager:
+    """Keep this machine's other trainers out of the folder, until this one ends or is killed."""
+    name = f"utm-{zlib.crc32(os.fsencode(run.folder)):08x}-{jax.process_index()}.lock"
+    with explained(f"another command is training in {run.folder}"):
+        return filelock.FileLock(os.path.join(tempfile.gettempdir(), name)).acquire(blocking=False)
+
+
+# =========================================== Training ===========================================
 
 
 def say(message: str) -> None:
     if jax.process_index() == 0:
-        tqdm.write(message)
+        with contextlib.suppress(OSError):  # A terminal that has gone must not cost the run.
+            tqdm.write(message)
+            sys.stdout.flush()
 
 
-def fit(run: Run, state: TrainState, step_fn: Any, data: Data, steps: int) -> tuple[Model, float]:
-    """Train from the latest checkpoint to the last step. Returns the EMA and the seconds taken."""
-    state, seconds = run.restore(state) if run.checkpoints().latest_step() else (state, 0.0)
-    config, first, previous = state.model.config, int(state.step), None
-    history = [record for record in run.read("metrics.jsonl") if record["step"] <= first]
-    bar = tqdm(total=steps, initial=first, unit=" steps", disable=jax.process_index() > 0)
-    caught: list[int] = []  # Ctrl-C and SIGTERM are only noted, so that the run can save first.
-    with bar, contextlib.ExitStack() as undo:
-        for kind in (signal.SIGINT, signal.SIGTERM):
-            undo.callback(signal.signal, kind, signal.signal(kind, lambda n, _: caught.append(n)))
-        for step, rows in zip(range(first + 1, steps + 1), batches(config, len(data.train), first)):
-            started = time.perf_counter()
-            state, metrics = step_fn(state, rows)
-            _, previous = jax.block_until_ready(previous), metrics  # One step ahead, never idle.
-            tests = config.eval_puzzles and step % config.eval_interval == 0
-            logs = tests or step % config.log_interval == 0 or step in (1, steps)
-            stops = bool(caught)
+def progress(items: range, **options: Any) -> tqdm:
+    """A bar that fits 80 columns, and that a log file gets only once a minute."""
+    pause = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 60
+    options |= {"mininterval": pause, "maxinterval": pause, "delay": pause, "leave": False}
+    layout = "{n}/{total} {bar} {remaining} left{postfix}"
+    return tqdm(items, bar_format=layout, disable=jax.process_index() > 0, **options)
+
+
+def headline(record: Record, prefix: str = "") -> str:
+    names = ("exact_match", "cell_accuracy", "mean_halt")
+    exact, cells, halts = (record[prefix + name] for name in names)
+    return f"exact match {exact:.1%}, cells {cells:.1%}, mean halt {halts:.1f}"
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Ctrl-C, a kill or a lost terminal is only noted, so that the run can save before it stops."""
+    caught: list[int] = []
+    kinds = [signal.SIGINT, signal.SIGTERM]
+    if (
+        os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    ):  # nohup ignores it.
+        kinds.append(signal.SIGHUP)
+    with contextlib.ExitStack() as undo:
+        for kind in kinds if threading.current_thread() is threading.main_thread() else ():
+            before = signal.signal(kind, lambda number, _: caught.append(number))
+            undo.callback(signal.signal, kind, before)
+        yield caught
+
+
+def fit(run: Run, config: Config, data: Data, steps: int, on_record: Callable) -> tuple:
+    """Train from the latest checkpoint to the last step. Returns the EMA, and how long it took."""
+    started = time.perf_counter()
+    shapes, step_fn = compile_step(config, data, steps)
+    first = run.latest_step()
+    state, seconds = run.restore(shapes) if first else (first_state(config, data, steps), 0.0)
+    compile_seconds = time.perf_counter() - started
+    say(f"Model: {optax.tree.size(state.model):,} parameters, at step {first:,} of {steps:,}")
+
+    started = time.perf_counter() - seconds
+    bar = progress(range(first + 1, steps + 1), initial=first, total=steps)
+    metrics = None
+    with noting_signals() as signals, run.saving(first) as save, bar:
+        for step, puzzles in zip(bar, batches(config, data, first)):
+            previous = metrics
+            state, metrics = step_fn(state, shard(puzzles))
+            jax.block_until_ready(previous)  # The host stays just one step ahead of the devices.
+
+            evaluates = step % config.eval_interval == 0 and config.eval_puzzles > 0
+            logs = evaluates or step % config.log_interval == 0 or step in (1, steps)
+            stops = bool(signals)
             if config.multihost:  # The hosts must all stop at the same step.
                 stops = logs and multihost_utils.process_allgather(stops).any()
             saves = stops or step % config.checkpoint_interval == 0 or step == steps
+
             if logs or saves:
                 record = {"step": step} | jax.tree.map(np.ndarray.tolist, jax.device_get(metrics))
                 finite = np.isfinite(record["loss"] + record["weight_norm"])
                 require(finite, f"the loss is NaN by step {step}; earlier checkpoints are kept")
-                shown = ("loss", "cell_accuracy", "exact_match", "mean_halt")
-                bar.set_postfix({name: record[name] for name in shown}, refresh=False)
-            seconds += time.perf_counter() - started
-            bar.update()
-            if step == first + 1 and jax.default_backend() == "cpu":
-                say(f"This CPU may need up to {seconds / step * (steps - first) / 3600:.2f} hours")
-            if logs:
-                history.append(record | (monitor(state.ema, data) if tests else {}))
-                run.write("metrics.jsonl", *history)
+                bar.set_postfix_str(headline(record), refresh=False)
+            if evaluates:
+                paused = time.perf_counter()
+                record |= monitor(state.ema, data)
+                say(f"Step {step:>6,}: test {headline(record, 'eval_')}")
+                started += time.perf_counter() - paused
+            if logs and jax.process_index() == 0:
+                run.log(record)
+                on_record(record)
             if saves:
-                run.save(state, seconds)
+                save(state, time.perf_counter() - started)
             if stops:
-                say(f"Saved step {step:,}. The same command resumes.")
-                raise KeyboardInterrupt
-    return state.ema, seconds
+                break
+
+    if int(state.step) < steps:
+        say(f"Saved step {int(state.step):,}. The same command resumes.")
+        raise KeyboardInterrupt
+    seconds = time.perf_counter() - started if first < steps else seconds
+    timings = {"compile_seconds": compile_seconds, "train_seconds": seconds}
+    return state.ema, timings | {"step_ms": 1000 * seconds / steps}
 
 
-def train(config: Config) -> dict[str, Any]:
-    """Train, or resume, then test. Returns what result.json holds, and the `run_dir`."""
-    if config.multihost and not jax.distributed.is_initialized():
-        jax.distributed.initialize()
-    B, devices, flags = config.batch_size, jax.device_count(), describe(config)
-    require(B % devices == 0, f"--batch_size {B} does not divide over {devices} devices")
+def start_jax(multihost: bool) -> None:
+    """Join the pod if asked, and find the devices."""
+    with explained("JAX cannot start its devices. For the CPU, set JAX_PLATFORMS=cpu"):
+        if multihost and not jax.distributed.is_initialized():
+            jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+            jax.distributed.initialize()
+        jax.devices()
+
+
+def prepare(config: Config) -> tuple[Config, Data]:
     data = load_data(config)
+    say(f"Data: {config.data}, {len(data.train):,} to train on and {len(data.test):,} to test")
+    return config, data
+
+
+def train(config: Config, on_record: Callable[[Record], object] = lambda record: None) -> Record:
+    """Train, or resume, then test. `on_record` gets each new line of metrics.jsonl.
+    Returns what result.json holds, and the `run_dir`."""
+    start_jax(config.multihost)
+    jax.clear_caches()  # In a notebook, a function may have been edited since it was compiled.
+    B = config.batch_size
+    devices = jax.device_count()
+    require(B % devices == 0, f"--batch_size {B} does not divide over {devices} devices")
+    config, data = prepare(config)
     steps = config.steps or config.epochs * (len(data.train) // B)
     require(steps, f"{len(data.train)} rows are fewer than --batch_size {B}, so give --steps")
-    if not data.task.sudoku:  # A preset does without its Sudoku parts; asking for them is an error.
-        require(not re.search("--augment|--positions grid", flags), f"{flags}: this is not Sudoku")
-        positions = "rope" if config.positions == "grid" else config.positions
-        config = dataclasses.replace(config, augment=False, positions=positions)
-    name = re.sub(r"[^\w.]+", "-", flags)[:80] + f"-{zlib.crc32(flags.encode()):08x}"
-    run = Run(config.run_dir or f"{os.getenv('UTM_RUNS', 'runs')}/{name}")
-    run.claim(config, data)
-    device, cpu = f"{devices} x {jax.devices()[0].device_kind}", jax.default_backend() == "cpu"
-    say(f"Run: {run.folder}\nDevice: {device}" + (" (no TPU or GPU was found)" if cpu else ""))
-    say(f"Data: {config.data}, {len(data.train):,} to train on and {len(data.test):,} to test")
-    if finished := run.read("result.json"):
-        say("This run has already finished.")
-        return finished[0] | {"run_dir": str(run.folder)}
-    started = time.perf_counter()
-    state, step_fn = compile_training(config, data, steps)
-    result = {"device": device, "parameters": optax.tree.size(state.model), "steps": steps}
-    result["compile_seconds"] = time.perf_counter() - started
-    say(f"Model: {result['parameters']:,} parameters, {steps:,} steps of batch {B}")
-    ema, seconds = fit(run, state, step_fn, data, steps)
-    result |= {"train_seconds": seconds, "step_ms": 1000 * seconds / steps}
-    result["peak_bytes"] = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    run.write("result.json", result := evaluate(ema, data, config.test_puzzles) | result)
+
+    settings = Settings(config, data.task, checksum(data))
+    run = find_run(settings)
+    device = f"{devices} x {jax.devices()[0].device_kind}"
+    remark = " (no TPU or GPU was found)" if jax.default_backend() == "cpu" else ""
+    say(f"Device: {device}{remark}\nRun: {run.folder}")
+    with lock(run):
+        run.claim(settings, steps)
+        result = run.read("result.json")
+        if result:
+            say("This run has already finished.")
+        else:
+            ema, result = fit(run, config, data, steps, on_record)
+            memory = jax.local_devices()[0].memory_stats() or {}
+            result |= {"steps": steps, "parameters": optax.tree.size(ema), "device": device}
+            result |= {"peak_bytes": memory.get("peak_bytes_in_use")}
+            result |= evaluate(ema, data, config.test_puzzles)
+            run.write("result.json", result)
     return result | {"run_dir": str(run.folder)}
 
 
-# ==================================== Solving your puzzles =====================================
-# `grid` has the clues and the model's digits. `solved` is a check of the rules, made afterwards.
-Solution = collections.namedtuple("Solution", "puzzle grid solved loops")
+# ========================================= Command line =========================================
+
+HEADINGS = {"memory_tokens": "the paper's model", "data": "training", "test_loops": "running"}
 
 
-def read_puzzles(text: str) -> np.ndarray:
-    """One rule reads every layout. A line's cells are its long run of digits and dots (the one with
-    most blanks, if the answer is there too); failing that, all its digits and dots, unless it has
-    words and so is a title. 81 cells are a puzzle, and so are nine lines of nine."""
-    table: Table = {}
-    grid = place = ""
-    for number, line in enumerate([*text.splitlines(), "end"], 1):
-        line = re.sub(r"(^|\s)#.*|\.?---+\.?", "", line)  # Comments and box lines
-        title, long_runs = re.search(r"[^\W\d_]", line), re.findall(r"[.\d]{12,}", line)
-        require(not re.search(r"\dE\+\d", line), f"line {number}: a spreadsheet rounded the digits")
-        cells = "" if title else re.sub(r"[^.\d]", "", line)
-        cells = max(long_runs, key=lambda run: run.count(".") + run.count("0"), default=cells)
-        if grid and len(cells) != 9 and (cells or title):
-            raise ValueError(f"line {number}: the grid from {place} needs nine rows of nine cells")
-        place, grid = place if grid else f"line {number}", grid + cells
-        if cells and (len(cells) != 9 or len(grid) == 81):
-            table[place], grid = (grid,), ""
-    require(table, "no such file, or no puzzle in it: give 81 cells, with . or 0 for a blank")
-    return sudoku_tokens(table, 1)[:, 0]
+def parse(parser: argparse.ArgumentParser, words: list[str], only: Collection[str] = ()) -> Record:
+    """Read a command line, with a flag for each field of Config, or only for those named."""
+    group: Any = parser
+    for field in dataclasses.fields(Config):
+        if field.name in HEADINGS:
+            group = parser.add_argument_group(HEADINGS[field.name])
+        others = list(PRESETS)[1:] if field.name == "preset" else field.metadata["others"]
+        doc = f"{field.metadata['doc']} ({', '.join([f'default {field.default}', *others])})"
+        options: Record = {"type": type(field.default), "metavar": "X"}
+        if isinstance(field.default, bool):
+            options = {"action": argparse.BooleanOptionalAction}
+        if field.name in only or not only:
+            group.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **options)
+    parser.allow_abbrev = False
+    parser.error = functools.partial(require, False)  # type: ignore  # One line, and no usage
+    flags, rest = parser.parse_known_args(words)
+    if rest:
+        raise Refusal(unknown(rest[0]))
+    return vars(flags)
 
 
-def solve(run_dir: Any, puzzles: Any, **changes: Any) -> list[Solution]:
-    """Solve the puzzles in a piece of text, in a file, or on standard input ("-")."""
-    text = decode(puzzles).read() if puzzles == "-" or os.path.exists(puzzles) else str(puzzles)
-    clues, model = read_puzzles(text), Run(run_dir).load(**changes)
-    require(model.task.sudoku, f"{run_dir} was not trained on Sudoku")
-    scores, _ = predict(model, np.stack([clues, np.zeros_like(clues)], axis=1))
-    grids = np.where(clues == BLANK, scores["guess"].clip(2), clues)
-    texts = np.array(list("..123456789"))[np.stack([clues, grids])].view("U81")[..., 0].tolist()
-    solved, loops = (~breaks_rules(grids)).tolist(), scores["loops"].astype(int).tolist()
-    return list(map(Solution, *texts, solved, loops))
+def configure(flags: Record) -> Config:
+    """The settings that a command line asks for. A run folder alone brings its own."""
+    alone = flags.get("run_dir") and set(flags) <= {*RUNNING, *TESTING}
+    if alone and Run(flags["run_dir"]).read("config.json"):
+        flags = vars(Run(flags["run_dir"]).settings().config) | {"multihost": False} | flags
+    return Config(**flags)
 
 
-def draw(solution: Solution) -> str:
-    cells = [f" {d} " if c == "." else f"[{d}]" for c, d in zip(solution.puzzle, solution.grid)]
-    rule, row = "+---------" * 3 + "+\n", "|{}{}{}" * 3 + "|\n"
-    verdict = "Solved in {} loops" if solution.solved else "WRONG after {} loops: breaks the rules"
-    return f"{(rule + row * 3) * 3}{rule}{verdict}. [n] is a clue.\n".format(*cells, solution.loops)
+def show_puzzle(model: Model, data: Data) -> None:
+    """Print the first test puzzle that the model solves, beside each cell's halting step."""
+    puzzles = data.test[: model.config.batch_size]
+    scores, _ = predict(model, puzzles)
+    solved = scores["correct"] == scores["cells"]
+    shown = solved.argmax()
+    side = len(data.task.alphabet)
+    digits = np.maximum(scores["guess"][shown], BLANK) - BLANK
+    cells = [f" {d} " if q == BLANK else f"[{d}]" for d, q in zip(digits, puzzles[shown, 0])]
+    halts = [f"{loop:3.0f}" for loop in scores["halts"][shown, model.config.memory_tokens :]]
+    verdict = "solved" if solved[shown] else "answered WRONGLY"
+    say(f"\nA test puzzle, {verdict} ([n] is a clue), and the loop at which each cell halted:")
+    for i in range(0, len(cells), side):
+        say("  " + "".join(cells[i : i + side]) + "    " + "".join(halts[i : i + side]))
 
 
-# ====================================== Table and figures ======================================
-PAPER = {  # The paper's exact match in %, as the mean of its seeds, by flags and then by T.
-    "": {0: 2.5, 4: 38.9, 8: 57.4, 16: 56.9, 32: 56.4, 64: 38.7},
-    " --router_init_bias 0.0": {0: 3.6, 8: 4.9, 16: 34.7, 32: 21.7, 64: 40.5},
-    " --ponder_lambda 0.001 --lambda_warmup_steps 20000": {8: 57.1, 16: 57.0, 32: 56.9, 64: 54.9},
-    " --ponder_lambda 0.001": {16: 3.8},
-    " --disable_act": {16: 53.4},
-    " --norm rms --router_init_bias 0.0": {16: 0.0},
-}
+def train_command(words: list[str]) -> Record:
+    usage = f"utm [flags]  or  utm {'|'.join(COMMANDS)} --help"
+    config = configure(parse(argparse.ArgumentParser(usage=usage), words))
+    result = train(config)
+    if config.data in ("mini", "demo"):
+        show_puzzle(Run(result["run_dir"]).load(), load_data(config))
+    say(f"\nTrained {result['steps']:,} steps in {result['train_seconds'] / 60:.1f} minutes.")
+    say(f"On {result['puzzles']:,} test puzzles: {headline(result)}")
+    return result
 
 
-def experiment(config: Config) -> tuple[str, int, float | None]:
-    """What seeds have in common: their other flags, their T, and any figure from the paper."""
-    flags = describe(config, "seed", "memory_tokens", "test_puzzles")
-    paper = PAPER.get(flags.removeprefix("paper"), {}).get(config.memory_tokens)
-    return flags, config.memory_tokens, paper
+def test_data(run: Run, source: str | None = None) -> Data:
+    """The data that a run was trained with, unchanged, or other data with the same tokens."""
+    saved = run.settings()
+    data = load_data(dataclasses.replace(saved.config, data=source or saved.config.data))
+    if checksum(data) != saved.data:
+        changed = f"{saved.config.data} has changed since {run.folder} was trained"
+        require(source, f"{changed}. To score it as it is now, name it with --data")
+        require(data.task == saved.task, f"{source} has other tokens than this run learned")
+    return data
 
 
-def plot_runs(figure: Any, groups: dict[Any, list[dict[str, Any]]]) -> None:
-    """Exact match against T, and the curves where the trap shows: a low halt, a quiet router."""
-    by_memory, *curves = figure.subplots(2, 2).flat
-    by_memory.set(xlabel="memory tokens T", ylabel="final exact_match")
-    common = set.intersection(*(set(flags.split(" --")) for flags, *_ in groups))
-    for index, ((flags, T, _), runs) in enumerate(groups.items()):
-        label = ", ".join([f"T = {T}", *(f for f in flags.split(" --") if f not in common)])
-        finals = [run["exact_match"] for run in runs]
-        by_memory.plot([T] * len(runs), finals, f"C{index}o", label=label.replace("$", r"\$"))
-        for axes, name in zip(curves, ("eval_exact_match", "mean_halt", "router_grad_norm")):
-            for run in runs:
-                points = {line["step"]: line[name] for line in run["history"] if name in line}
-                axes.plot(list(points), list(points.values()), f"C{index}.-", markersize=2)
-            axes.set(xlabel="training step", ylabel=name)
-    curves[-1].set_yscale("symlog", linthresh=1e-3)
-    figure.legend(loc="outside upper center", ncols=3)
-
-
-def plot_model(figure: Any, run: Any) -> None:
-    """Accuracy by loop, to twice the trained depth; a Sudoku being solved; attention by head."""
-    config = (model := run.load()).config
-    test, depth = load_data(config).test, config.segments * config.max_ponder_steps
-    questions, answers = test[: 256 * 81 // test.shape[-1]].swapaxes(0, 1)
-    guesses, attention = jax.device_get(watch(model, questions, 2 * depth))
-    right = (guesses == answers) | (answers == PAD)  # (loops, B, L)
-    top, middle, bottom = figure.subfigures(3)
-    axes = top.add_subplot(xlabel=f"test-time loops (trained on {depth})", ylabel="exact match")
-    axes.plot(np.arange(2 * depth) + 1, right.all(2).mean(1))
-    solved_at = right.all(2).argmax(0)  # Show the puzzle that took longest to solve.
-    shown, loops = solved_at.argmax(), np.linspace(0, solved_at.max() or depth, 5).astype(int)
-    for axes, t in zip(middle.subplots(1, 5) if model.task.sudoku else [], loops):
-        shade = np.where(right[t, shown], np.where(questions[shown] == BLANK, "w", "0.8"), "pink")
-        digits = np.maximum(guesses[t, shown] - 1, 0).reshape(9, 9)
-        axes.table(digits, shade.reshape(9, 9), cellLoc="center", bbox=(0, 0, 1, 1))
-        axes.set(title=f"loop {t + 1}", xticks=[], yticks=[], xlabel="grey: clue, pink: wrong")
-    for head, weights in enumerate(attention):  # The grid lines part the memory from the cells.
-        axes = bottom.add_subplot(1, len(attention), head + 1, title=f"head {head}", xlabel="key")
-        axes.imshow(weights**0.5, extent=(0, len(weights), len(weights), 0))
-        axes.set(xticks=[config.memory_tokens], yticks=[config.memory_tokens], ylabel="query")
-        axes.grid(color="red")
-
-
-def table_row(runs: list[dict[str, Any]], flags: str, T: int, paper: float | None) -> str:
-    cells = [re.sub(r"([\\|<*`\[])", r"\\\1", flags), T, len(runs)]
-    for name, unit in dict(exact_match=100, mean_halt=1, train_seconds=1 / 60).items():
-        values = [unit * run[name] for run in runs]
-        spread = f" ± {np.std(values, ddof=1):.1f}" if len(runs) > 1 else ""
-        cells.append(f"{np.mean(values):.1f}{spread}")
-    return f"| {' | '.join(map(str, cells))} | {'' if paper is None else paper} |"
-
-
-def report(run_dirs: list[str], out: str = "figures") -> None:
-    """Print a table of those that have finished. Draw their curves, and inside the best one."""
-    groups: dict[Any, list[Any]] = collections.defaultdict(list)
-    for run in map(Run, run_dirs):
-        key, history = experiment(run.settings()[0]), run.read("metrics.jsonl")
-        for result in run.read("result.json"):  # None until the run has finished.
-            groups[key].append(result | {"history": history, "run": run})
-    require(groups, "none of these runs has finished")
-    print("| settings | T | runs | exact match % | mean halt | minutes | paper % |")
-    print("|---" * 7 + "|", *(table_row(groups[key], *key) for key in sorted(groups)), sep="\n")
-    if not importlib.util.find_spec("matplotlib"):
-        return print("For figures too: pip install matplotlib", file=sys.stderr)
-    pyplot = importlib.import_module("matplotlib.pyplot")  # A notebook shows its figures inline.
-    best = max(itertools.chain(*groups.values()), key=lambda run: run["exact_match"])["run"]
-    os.makedirs(out, exist_ok=True)
-    for name, plot, subject in (("runs", plot_runs, groups), ("model", plot_model, best)):
-        plot(figure := pyplot.figure(figsize=(11, 7.5), layout="constrained"), subject)
-        figure.savefig(f"{out}/{name}.png")
-    print(f"Drew {out}/runs.png, and {out}/model.png from {best.folder}", file=sys.stderr)
-
-
-# ======================================== Command line =========================================
-
-
-def show_training(**flags: Any) -> None:
-    result = train(config := Config(**flags))
+def eval_command(words: list[str]) -> Record:
+    parser = argparse.ArgumentParser("utm eval", description="Score a run's latest checkpoint.")
+    parser.add_argument("run_dir")
+    flags = parse(parser, words, only=[*TESTING, "data", "batch_size", "dtype", "multihost"])
+    run = Run(flags["run_dir"])
+    model = run.load(**flags)
+    result = {"run_dir": str(run.folder), "step": run.latest_step()}
+    result |= evaluate(model, test_data(run, flags.get("data")), model.config.test_puzzles)
     say(json.dumps(result, indent=2))
-    if config.data == "demo" and not config.multihost:
-        say(draw(solve(result["run_dir"], "".join(map(str, load_data(config).test[0, 0] - 1)))[0]))
-    paper = "" if (figure := experiment(config)[2]) is None else f" (the paper: {figure}%)"
-    say(f"Exact match: {result['exact_match']:.1%} of {result['puzzles']:,} test puzzles{paper}")
+    return result
 
 
-def show_eval(run_dir: str, **flags: Any) -> None:
-    model = Run(run_dir).load(**flags)
-    data = load_data(model.config)
-    require(data.task == model.task, f"{model.config.data} has other tokens than this run learned")
-    print(json.dumps(evaluate(model, data, model.config.test_puzzles), indent=2))
+def needs_extras(*arguments: object, **options: object) -> Any:
+    raise Refusal(unknown("this command"))
 
 
-def show_solutions(run_dir: str, puzzle: str, **flags: Any) -> None:
-    for solution in solve(run_dir, puzzle, **flags):
-        line = f"{solution.grid} {'solved' if solution.solved else 'WRONG'} {solution.loops}"
-        print(draw(solution) if sys.stdout.isatty() else line)
+solve = draw = report = needs_extras
+COMMANDS: dict[str, Callable] = {"eval": eval_command, "solve": solve, "report": report}
+
+
+def run_command(words: list[str]) -> Record:
+    """Run a command line. Whatever is not a bug ends in one line."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each error that it raises.
+    try:
+        if words and words[0] in COMMANDS:
+            return COMMANDS[words[0]](words[1:])
+        return train_command(words)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except (Refusal, OSError, jax.errors.JaxRuntimeError) as error:
+        line = " ".join(str(error).split())
+        if "RESOURCE_EXHAUSTED" in line:
+            line = "the device ran out of memory: lower --batch_size"
+        raise SystemExit(f"utm: {line}") from None
 
 
 def main(argv: list[str] | None = None) -> None:
-    words = sys.argv[1:] if argv is None else argv
-    commands: dict[str, Any] = {"eval": show_eval, "solve": show_solutions, "report": report}
-    name = words[0] if words and words[0] in commands else ""
-    parser = argparse.ArgumentParser(f"utm {name or '[eval|solve|report]'}", allow_abbrev=False)
-    parser.error = functools.partial(require, False)  # type: ignore  # One line, and no usage.
-    for argument in {"eval": ["run_dir"], "solve": ["run_dir", "puzzle"]}.get(name, []):
-        parser.add_argument(argument)
-    if name == "report":
-        parser.add_argument("run_dirs", nargs="+")
-        parser.add_argument("--out", default="figures", help="the folder for the figures")
-    else:
-        loops = ["test_loops", "stop_confidence", "batch_size", "dtype"]
-        add_flags(parser, *{"": [], "solve": loops, "eval": [*loops, "data", "test_puzzles"]}[name])
-    try:
-        commands.get(name, show_training)(**vars(parser.parse_args(words[bool(name) :])))
-    except (ValueError, OSError, ImportError, csv.Error, jax.errors.JaxRuntimeError) as error:
-        sys.exit(f"utm: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(sys.argv[1:] if argv is None else argv)
 
 
-if __name__ == "__main__":
-    main(None if "__file__" in globals() else shlex.split(NOTEBOOK_ARGS))
+# ========================================== The extras ==========================================
+# utm_extras/ is optional. It adds other models, local files, buckets, `solve` and `report`, by
+# putting its own versions in place of the names listed in utm_extras/seams.py. With the paper's
+# settings each of them calls the one above. Run as a script or a cell, this file first takes the
+# name "utm", so that the extras build on it, edits and all, and not on a copy.
+
+if importlib.util.find_spec("utm_extras"):
+    if __name__ != "utm":
+        sys.modules["utm"] = sys.modules[__name__]
+        for stale in [name for name in sys.modules if name.startswith("utm_extras")]:
+            del sys.modules[stale]
+    globals().update(importlib.import_module("utm_extras.seams").OVERRIDES)
+
+if __name__ == "__main__" and "__file__" in globals():
+    main()
+elif __name__ == "__main__":  # In a notebook, the next cell finds `result` and `model`.
+    result = run_command(shlex.split(NOTEBOOK_ARGS))
+    model = Run(result["run_dir"]).load() if result else None

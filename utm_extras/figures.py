@@ -1,0 +1,147 @@
+"""The figures of `report`: runs side by side, and the inside of one model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jax import Array
+
+import utm
+from utm import BLANK, PAD
+from utm_extras import results
+from utm_extras.results import Result
+
+if TYPE_CHECKING:  # matplotlib is optional.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+
+CURVES = {
+    "eval_exact_match": "test exact match",
+    "eval_cell_accuracy": "test cell accuracy",
+    "loss": "training loss",
+    "mean_halt": "mean halt",
+    "router_grad_norm": "norm of the router's gradient",
+}
+CELLS_TESTED = 256 * 81  # For accuracy by loop: 256 Sudoku, or fewer longer puzzles,
+PAIRS_AT_ONCE = 16 * 81**2  # in batches whose attention is no larger than that of 16 Sudoku
+HEADS_IN_A_ROW = 4
+SNAPSHOTS = 4
+
+
+def plain(text: str) -> str:
+    """matplotlib would read a path with $ in it as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def curve(result: Result, name: str) -> tuple[list[int], list[float]]:
+    records = [record for record in result.history if name in record]
+    return [record["step"] for record in records], [record[name] for record in records]
+
+
+def plot_runs(figure: Figure, groups: list[list[Result]]) -> None:
+    """Exact match against T, and the curves. The trap shows as a low halt and a quiet router."""
+    figure.set_size_inches(13, 7.5)
+    by_memory, *panels = figure.subplots(2, 3).flat
+    by_memory.set(xlabel="memory tokens T", ylabel="final exact match")
+    labels = [results.label(seeds[0], groups).split(" --") for seeds in groups]
+    common = set.intersection(*map(set, labels))
+    for index, (seeds, words) in enumerate(zip(groups, labels)):
+        T = seeds[0].config.memory_tokens
+        finished = seeds[0].finished
+        label = ", ".join([f"T = {T}", *(w for w in words if w not in common or "UNFINISHED" in w)])
+        finals = [result.scores["exact_match"] for result in seeds if finished]
+        by_memory.plot([T] * len(finals), finals, f"C{index}o", label=plain(label))
+        for axes, (name, title) in zip(panels, CURVES.items()):
+            for result in seeds:
+                style = f"C{index}.-" if finished else f"C{index}.--"
+                axes.plot(*curve(result, name), style, markersize=2, linewidth=1)
+            axes.set(xlabel="training step", ylabel=title)
+    panels[-1].set_yscale("symlog", linthresh=1e-3)
+    figure.legend(loc="outside upper center", ncols=3)
+
+
+@functools.partial(jax.jit, static_argnames="loops")
+def watch(model: utm.Model, questions: Array, loops: int) -> Array:
+    """Each loop's own guess, not the blend: (loops, B, L)."""
+    _, trace = model(questions, loops)
+    return trace["logits"].argmax(axis=-1).astype(questions.dtype)
+
+
+def guesses_by_loop(model: utm.Model, puzzles: np.ndarray, loops: int) -> np.ndarray:
+    B = max(1, PAIRS_AT_ONCE // puzzles.shape[2] ** 2)
+    batches = [puzzles[first : first + B, 0] for first in range(0, len(puzzles), B)]
+    return np.concatenate([watch(model, batch, loops) for batch in batches], axis=1)
+
+
+def draw_grid(axes: Axes, numbers: np.ndarray, shades: np.ndarray, **colours: object) -> None:
+    """A number on a shade in each cell, and heavy lines around the boxes."""
+    side = math.isqrt(len(numbers))
+    height, width = utm.BOXES[side]
+    axes.imshow(shades.reshape(side, side, *shades.shape[1:]), extent=(0, side, side, 0), **colours)  # type: ignore
+    for cell, number in enumerate(numbers):
+        row, column = divmod(cell, side)
+        axes.text(column + 0.5, row + 0.5, f"{number:.0f}", ha="center", va="center", fontsize=8)
+    for line in range(side + 1):
+        axes.axhline(line, color="k", linewidth=0.3 if line % height else 1.8)
+        axes.axvline(line, color="k", linewidth=0.3 if line % width else 1.8)
+    axes.set(xticks=[], yticks=[])
+
+
+def plot_solving(
+    figure: SubFigure, puzzle: np.ndarray, guesses: np.ndarray, halts: np.ndarray
+) -> None:
+    """A puzzle at a few loops up to the one that solves it, and its halting map."""
+    question, answer = puzzle
+    last = (guesses == answer).all(axis=1).argmax() or len(guesses) - 1
+    *snapshots, halting = figure.subplots(1, SNAPSHOTS + 1)
+    for axes, t in zip(snapshots, np.linspace(0, last, SNAPSHOTS).astype(int)):
+        shades = np.where((question == BLANK)[:, None], (1, 1, 1), (0.8, 0.8, 0.8))
+        shades[guesses[t] != answer] = (1, 0.7, 0.7)
+        draw_grid(axes, np.maximum(guesses[t], BLANK) - BLANK, shades)
+        axes.set(title=f"loop {t + 1}", xlabel="grey: clue, pink: wrong")
+    draw_grid(halting, halts, halts, cmap="Blues", vmin=0, vmax=1.6 * halts.max())
+    halting.set(title="halting map", xlabel="the loops that each cell ran")
+
+
+def plot_attention(figure: SubFigure, attention: np.ndarray, T: int) -> None:
+    """Square roots, so that faint weights show. Red lines part the memory from the cells."""
+    H, N, _ = attention.shape
+    ticks = {T / 2: "memory", (T + N) / 2: "cells"} if T else {N / 2: "cells"}
+    for head, weights in enumerate(attention):
+        axes = figure.add_subplot(math.ceil(H / HEADS_IN_A_ROW), min(H, HEADS_IN_A_ROW), head + 1)
+        axes.imshow(weights**0.5, extent=(0, N, N, 0))
+        axes.set(title=f"head {head}", xlabel="key", ylabel="query")
+        axes.set_xticks(list(ticks), ticks.values())
+        axes.set_yticks(list(ticks), ticks.values(), rotation=90, va="center")
+        axes.axhline(T, color="red", linewidth=bool(T))
+        axes.axvline(T, color="red", linewidth=bool(T))
+
+
+def plot_model(figure: Figure, run: utm.Run) -> None:
+    """Accuracy by loop, to twice the trained depth; a Sudoku being solved; attention by head."""
+    test = utm.test_data(run).test
+    model = run.load()
+    T = model.config.memory_tokens
+    depth = vars(model.config)["segments"] * model.config.max_ponder_steps
+    puzzles = test[: CELLS_TESTED // test.shape[2]]
+    guesses = guesses_by_loop(model, puzzles, 2 * depth)
+    solved = ((guesses == puzzles[:, 1]) | (puzzles[:, 1] == PAD)).all(axis=2)  # (loops, B)
+    few = max(1, PAIRS_AT_ONCE // test.shape[2] ** 2)
+    attention = np.array(utm.mean_attention(model, puzzles[:few, 0]))
+
+    heads = 3.3 * math.ceil(len(attention) / HEADS_IN_A_ROW)
+    heights = [2.6, 2.8 if model.task.sudoku else 0.01, heads or 0.01]
+    figure.set_size_inches(12, sum(heights))
+    top, middle, bottom = np.ravel(figure.subfigures(3, height_ratios=heights))  # type: ignore
+    axes = top.add_subplot(title=plain(f"{run.folder.name}, step {run.latest_step():,}"))
+    axes.plot(np.arange(len(solved)) + 1, solved.mean(axis=1))
+    axes.set(xlabel=f"loop (trained on {depth})", ylabel=f"exact match of {len(puzzles)}")
+    if model.task.sudoku:
+        shown = solved.argmax(axis=0).argmax()  # The one that took longest to solve
+        scores, _ = utm.predict(model, puzzles[shown : shown + 1])
+        plot_solving(middle, puzzles[shown], guesses[:, shown], scores["halts"][0, T:])
+    plot_attention(bottom, attention, T)

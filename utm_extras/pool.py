@@ -1,0 +1,88 @@
+"""Training with carried state: the paper's update, on puzzles that stay for many steps.
+
+Weights that meet a puzzle many steps in a row memorise it. So a pool of R batches is in flight,
+visited in turn. Each step brings a batch of new puzzles, of which only those for free slots enter.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import utm
+from utm import Arrays, Data, TrainState
+from utm import initial_state as paper_state
+from utm import train_step as paper_step
+from utm_extras import carried
+from utm_extras.config import Config
+
+SOLVED_LEAVE = 0.75  # The other solved puzzles stay, so that the model learns to hold still.
+STAY_RANGE = (0.4, 1.6)  # With hints a stay is drawn in advance, as a multiple of --segments.
+
+
+class Pool(NamedTuple):
+    puzzles: Array  # (R, B, 2, L)
+    h: Array  # (R, B, N, D) their states
+    stays: Array  # (R, B) whether the slot is taken
+    t: Any = None  # (R, B) with hints: the share of its stay that a puzzle has had,
+    pace: Any = None  # (R, B) and the share that one segment is
+
+
+def initial_state(config: Config, data: Data, steps: int) -> TrainState:
+    state = paper_state(config, data, steps)
+    if config.segments == 1:
+        return state
+    slots = (config.pool, config.batch_size)
+    puzzles = jnp.zeros((*slots, *data.train.shape[1:]), data.train.dtype)
+    h = jnp.zeros_like(jax.vmap(state.model.embedding)(puzzles[:, :, 0]))
+    clock = jnp.zeros(slots) if config.hints else None
+    return state._replace(pool=Pool(puzzles, h, jnp.zeros(slots, bool), t=clock, pace=clock))
+
+
+def newcomers(config: Config, puzzles: Array, like: Pool, step: Array, key: Array) -> Pool:
+    """A batch of puzzles at the start of their stays."""
+    B = len(puzzles)
+    new = Pool(utm.augment_batch(config, puzzles, step), jnp.zeros_like(like.h), like.stays)
+    if not config.hints:
+        return new
+    stay_key, start_key = jax.random.split(key)
+    stay = config.segments * jax.random.uniform(stay_key, (B,), float, *STAY_RANGE)
+    head_start = jax.random.uniform(start_key, (B,))  # The first to enter, to mix the ages
+    return new._replace(t=jnp.where(step < config.pool, head_start, 0), pace=1 / stay)
+
+
+def depart(config: Config, batch: Pool, solved: Array, key: Array) -> Pool:
+    """Free the slots of most solved puzzles, and of those whose time is up."""
+    luck = jax.random.uniform(key, solved.shape)
+    if not config.hints:  # Leaving at random mixes the ages.
+        return batch._replace(stays=luck > jnp.where(solved, SOLVED_LEAVE, 1 / config.segments))
+    t = batch.t + batch.pace
+    return batch._replace(t=t, stays=(t < 1) & ~(solved & (luck < SOLVED_LEAVE)))
+
+
+def train_step(state: TrainState, puzzles: Array, steps: int) -> tuple[TrainState, Arrays]:
+    model = state.model
+    if not isinstance(model, carried.Model):
+        return paper_step(state, puzzles, steps)
+    config = model.config
+    key = jax.random.fold_in(jax.random.key(config.seed), state.step)
+    _, noise_key, leave_key, stay_key, hint_key = jax.random.split(key, 5)  # The first augments.
+
+    turn = state.step % config.pool
+    old = jax.tree.map(lambda x: x[turn], state.pool)
+    if config.state_noise:
+        old = old._replace(h=old.h + config.state_noise * jax.random.normal(noise_key, old.h.shape))
+    batch = carried.choose(old.stays, old, newcomers(config, puzzles, old, state.step, stay_key))
+
+    hint = None
+    if config.hints:
+        digits = len(model.task.alphabet)
+        hint = carried.training_hint(hint_key, batch.puzzles[:, 1], batch.t, digits)
+    state, metrics, thought = utm.learn(state, batch.puzzles, steps, h=batch.h, hint=hint)
+
+    scores = utm.score(thought, batch.puzzles)
+    solved = scores["correct"] == scores["cells"]
+    batch = depart(config, batch._replace(h=thought.h), solved, leave_key)
+    pool = jax.tree.map(lambda whole, part: whole.at[turn].set(part), state.pool, batch)
+    return state._replace(pool=pool), metrics

@@ -1,0 +1,73 @@
+"""Conveniences for carrying on: older folders, --init_from, and compiled programs that are kept."""
+
+import contextlib
+import os
+
+import jax
+import jax.numpy as jnp
+
+import utm
+from utm import Data, Record, Settings, TrainState, require
+from utm import configure as configure_paper
+from utm import find_run as name_run
+from utm import first_state as random_state
+from utm import start_jax as find_devices
+from utm_extras.config import Config
+from utm_extras.data import cache_folder
+
+
+def start_jax(multihost: bool) -> None:
+    """Keep compiled programs for the next start, unless JAX has been told where to already."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    find_devices(multihost)
+
+
+def find_run(settings: Settings) -> utm.Run:
+    """A folder that another release named is known by the settings and the data in it."""
+    run = name_run(settings)
+    if settings.config.run_dir or run.read("config.json"):
+        return run
+    named_from_flags = f"{settings.config.preset}*-" + "[0-9a-f]" * 8
+    for folder in sorted(run.folder.parent.glob(named_from_flags)):
+        with contextlib.suppress(utm.Refusal):
+            if not utm.Run(folder).settings().differences(settings):
+                return utm.Run(folder)
+    return run
+
+
+def configure(flags: Record) -> utm.Config:
+    """Without a preset, --init_from brings that run's settings, and the flags change them."""
+    if not flags.get("init_from"):
+        return configure_paper(flags)
+    source = utm.Run(flags["init_from"])
+    flags = flags | {"init_from": str(source.folder)}
+    if "preset" in flags:
+        return utm.Config(**flags)
+    inherited = vars(source.settings().config) | {"run_dir": "", "multihost": False}
+    if "epochs" in flags:
+        inherited["steps"] = 0
+    if "steps" in flags:
+        inherited["epochs"] = Config.epochs
+    return utm.Config(**inherited | flags)
+
+
+def first_state(config: Config, data: Data, steps: int) -> TrainState:
+    """With --init_from, the weights are that run's EMA. The optimiser and schedule start anew."""
+    state = random_state(config, data, steps)
+    if not config.init_from:
+        return state
+    source = utm.Run(config.init_from)
+    saved, task, _ = source.settings()
+    same_tokens = (task.vocab, task.alphabet) == (data.task.vocab, data.task.alphabet)
+    require(same_tokens, f"{config.data} has other tokens than {source.folder} learned")
+
+    def shapes(model: utm.Model) -> set[tuple[str, tuple[int, ...]]]:
+        return {(name, array.shape) for name, array in utm.named(model).items()}
+
+    theirs = jax.eval_shape(lambda: utm.make_model(saved, task))
+    for name, _ in sorted(shapes(theirs) ^ shapes(state.model)):
+        raise utm.Refusal(f"{source.folder} is another model: its weights differ at {name}")
+    restored, _ = source.restore({"ema": state.model})
+    return state._replace(model=restored["ema"], ema=jax.tree.map(jnp.copy, restored["ema"]))

@@ -1,0 +1,60 @@
+"""Testing the extras' models, and what their data adds to a result."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+
+import utm
+from utm import PAD, Data, Record
+from utm import predict as paper_predict
+from utm import tally as paper_tally
+from utm_extras import carried
+from utm_extras.strings import BYTES
+
+RATING_BANDS = [0, 1, 10, 30, 100, math.inf]
+
+
+def masking(model: utm.Model) -> utm.Model:
+    """The same weights in a model that hides padding, for questions of unequal lengths."""
+    task = model.task._replace(padded=True)
+    shapes = jax.eval_shape(lambda: utm.make_model(model.config, task))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(model))
+
+
+def predict(model: utm.Model, puzzles: np.ndarray) -> tuple[Record, float]:
+    if not model.task.padded and (puzzles[:, 0] == PAD).any():
+        model = masking(model)
+    if isinstance(model, carried.Model):
+        return carried.predict(model, puzzles)
+    return paper_predict(model, puzzles)
+
+
+def by_rating(solved: np.ndarray, ratings: np.ndarray) -> dict[str, float]:
+    shares = {}
+    for low, high in itertools.pairwise(RATING_BANDS):
+        band = (low <= ratings) & (ratings < high)
+        if band.any():
+            shares[f"{low}-{high - 1}"] = float(solved[band].mean())
+    return shares
+
+
+def by_loops(solved: np.ndarray, loops: np.ndarray) -> dict[str, float]:
+    """The share of puzzles that had stopped, and were right, within 1, 2, 4, ... loops."""
+    limits = [2**power for power in range(math.ceil(math.log2(loops.max())) + 1)]
+    return {str(limit): float((solved & (loops <= limit)).mean()) for limit in limits}
+
+
+def tally(scores: Record, data: Data) -> Record:
+    result = paper_tally(scores, data)
+    solved = scores["correct"] == scores["cells"]
+    count = len(solved)
+    if data.task == BYTES:
+        return result | {"bits_per_byte": result["loss"] / math.log(2)}
+    result["by_loops"] = by_loops(solved, scores["halts"].max(axis=1))
+    if np.isfinite(data.notes.get("rating", np.nan)).any():
+        result["by_rating"] = by_rating(solved, data.notes["rating"][:count])
+    if "seen" in data.notes:
+        result["also_in_training"] = int(data.notes["seen"][:count].sum())
+    return result

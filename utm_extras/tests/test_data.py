@@ -1,0 +1,240 @@
+"""Reading local files and other Hub data sets."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROWS, load, write_csv
+
+import utm
+from test_utm import PUZZLES, SHARED, TINY, command, needs_shared, refusal
+
+
+def write_arrays(folder, puzzles, **about):
+    for split in (folder / "train", folder / "test"):
+        split.mkdir(exist_ok=True)
+        np.save(split / "all__inputs.npy", puzzles[:, 0])
+        np.save(split / "all__labels.npy", puzzles[:, 1])
+        (split / "dataset.json").write_text(json.dumps({"vocab_size": 11} | about))
+    return str(folder)
+
+
+def decoded(data):
+    characters = " _" + data.task.alphabet
+    return [["".join(characters[t] for t in row).strip() for row in pair] for pair in data.train]
+
+
+@pytest.mark.parametrize(
+    "header, form, encoding",
+    [
+        ("question,answer", "{},{}", "utf-8"),
+        ("", "{},{}", "utf-8"),
+        ("", "{};{}", "utf-8-sig"),
+        ("Source;Question;Answer", "x;{};{}\r", "utf-8-sig"),
+        ("My puzzles, 2026\n\nquizzes\tsolutions", "{}\t{}\n\t\n  ", "utf-16"),
+        ('"answer", "question", café', '"{1}", \'{0} ,é', "cp1252"),
+    ],
+)
+def test_a_csv_as_people_save_it(tmp_path, header, form, encoding):
+    rows = [form.format(*row.replace(".", "0").split(",")) for row in ROWS]
+    data = load(write_csv(tmp_path, rows, None, header, encoding=encoding))
+    assert data.task == utm.Task()
+    np.testing.assert_array_equal(data.train, PUZZLES)
+
+
+def test_sudoku_may_have_spaces_and_a_binary_task_is_not_sudoku(tmp_path):
+    np.testing.assert_array_equal(
+        load(write_csv(tmp_path, map(" ".join, ROWS), ROWS)).train, PUZZLES
+    )
+    bits = "011" * 27
+    assert load(write_csv(tmp_path, [f"{bits},{bits[::-1]}"])).task.alphabet == "01"
+
+
+@pytest.mark.parametrize(
+    "header, row",
+    [
+        ("question,answer,solution", "ab,ba,because"),
+        ("question,answer,puzzle", "ab,ba,seven"),
+        ('"source, year",question,answer,rating', '"me, 2026",ab,ba,1'),
+        ("question, answer", "ab, ba"),
+    ],
+)
+def test_strings_come_from_the_right_columns(tmp_path, header, row):
+    assert decoded(load(write_csv(tmp_path, [row], header=header))) == [["ab", "ba"]]
+
+
+def test_strings_are_padded_without_telling_the_answers_length(tmp_path):
+    data = load(write_csv(tmp_path, ["é b,b", '"a,",bbb', "aa,a"], encoding="utf-8"))
+    assert data.task == utm.Task(7, False, True, " ,abé", blanks=1)
+    assert decoded(data) == [["é b_", "b___"], ["a,_", "bbb"], ["aa_", "a__"]]
+
+
+def test_a_maze_keeps_its_spaces(tmp_path):
+    maze = " #SG" * 224 + "    "
+    data = load(write_csv(tmp_path, [f"{maze},{maze[:-1]}o"]))
+    assert data.task == utm.Task(7, False, False, " #GSo", blanks=0)
+    assert data.train.shape == (1, 2, 900)
+
+
+def test_a_long_csv_keeps_its_rows_and_line_numbers(tmp_path):
+    data = load(write_csv(tmp_path, ROWS * 99, ROWS))
+    np.testing.assert_array_equal(data.train, np.tile(PUZZLES, (99, 1, 1)))
+    folder = write_csv(tmp_path, [*ROWS * 99, "1,2"], ROWS)
+    assert f"train.csv line {len(ROWS) * 99 + 2}:" in refusal(f"--data {folder}")
+
+
+def test_one_csv_is_split_the_same_way_by_file_or_folder(tmp_path):
+    Path("all.csv").write_text("\n".join(["quizzes,solutions", *ROWS[:40]]))
+    data = load("all.csv")
+    assert (len(data.train), len(data.test)) == (36, 4)
+    assert sorted(map(bytes, [*data.train, *data.test])) == sorted(map(bytes, PUZZLES[:40]))
+    np.testing.assert_array_equal(load(str(tmp_path)).test, data.test)
+
+
+def test_ratings_and_overlap_reach_the_header_and_the_result(tmp_path, capsys):
+    test = [f"{row};{x}".replace(",", ";", 1) for row, x in zip(ROWS, ["0", "22.0", "2,5", "hard"])]
+    train = [row.replace(",", ";") for row in ROWS[2:]]
+    folder = write_csv(tmp_path, train, test, "puzzle;solution;difficulty")
+    result = command(f"{TINY} --data {folder} --steps 1")
+    assert "2 of the 4 test puzzles are also in the training set" in capsys.readouterr().out
+    assert result["also_in_training"] == 2
+    assert list(result["by_rating"]) == ["0-0", "1-9", "10-29"]
+
+
+def test_hub_data_is_cached_and_a_truncated_cache_is_rebuilt(tmp_path, monkeypatch):
+    import datasets
+
+    folder = write_csv(tmp_path / "hub", ROWS[10:], ROWS[:10])
+    load_dataset = datasets.load_dataset
+    monkeypatch.setenv("UTM_CACHE", "cache")
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, **kw: load_dataset(folder, **kw))
+    first = load("someone/sudoku")
+    [cache] = Path("cache").iterdir()
+    os.truncate(cache, 999)
+    rebuilt = load("someone/sudoku")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    for data in (first, rebuilt, load("someone/sudoku")):
+        np.testing.assert_array_equal(data.train, PUZZLES[10:])
+        np.testing.assert_array_equal(data.test, PUZZLES[:10])
+
+
+def test_an_edited_csv_is_read_again(tmp_path):
+    for rows in (slice(0, 3), slice(1, 4)):
+        np.testing.assert_array_equal(load(write_csv(tmp_path, ROWS[rows])).train, PUZZLES[rows])
+
+
+def test_text_is_shifted_by_one_and_its_tail_held_out():
+    Path("a.txt").write_bytes(bytes(range(156, 256)))
+    data = load("a.txt", preset="lm", context=8)
+    assert data.train.shape == (12, 2, 8)
+    for split, first, last in ((data.train, 157, 246), (data.test, 247, 256)):
+        assert [t for t in split[:, 0].flat if t] == list(range(first, last))
+        assert [t for t in split[:, 1].flat if t] == list(range(first + 1, last + 1))
+
+
+def test_npy_folders_are_checked_as_csv_files_are(tmp_path):
+    puzzles = PUZZLES.astype(int)
+    data = load(write_arrays(tmp_path, puzzles))
+    assert data.task == utm.Task()
+    np.testing.assert_array_equal(data.test, PUZZLES)
+
+    clues = PUZZLES[:, 0] != utm.BLANK
+    puzzles[:, 1][clues] = -100
+    assert "row 0: a token is not from 0 to 10" in refusal(
+        f"--data {write_arrays(tmp_path, puzzles)}"
+    )
+    data = load(write_arrays(tmp_path, puzzles, ignore_label_id=-100))
+    np.testing.assert_array_equal(data.test[:, 1] == utm.PAD, clues)
+
+    for label, cause in ((0, "no label is scored"), (5, "a digit is repeated")):
+        puzzles = PUZZLES.copy()
+        puzzles[3, 1] = label
+        assert f"train row 3: {cause}" in refusal(f"--data {write_arrays(tmp_path, puzzles)}")
+
+
+@pytest.mark.parametrize(
+    "rows, cause",
+    [
+        ([*ROWS[:2], ROWS[2][1:]], "line 4: a Sudoku must have 81 cells"),
+        ([*ROWS[:2], "o" + ROWS[2][1:]], "line 4: a cell must be a digit"),
+        ([*ROWS[:2], ROWS[2] + ",1"], "line 4: more fields"),
+        ([*ROWS[:2], ROWS[2][:82] + ROWS[3][82:]], "line 4: the answer contradicts its clues"),
+        (["4.7E+79,2.47659E+80"], "line 2: a spreadsheet rounded"),
+        (["a,a", "a" * 2049 + ",a"], "line 3: longer than 2048"),
+        (["a," + "a" * 2000, "a" * 2000 + ",a"], "line 3: with 1999 blanks"),
+        (["a,a", 'b,"b', "c,c"], "line 3: a quote is not closed"),
+        (["a,a", 'b,"b', 'c,c"', "d,d"], "line 3: a quote is not closed"),
+        (["a,a", "b,"], "line 3: a field is empty"),
+    ],
+)
+def test_a_bad_row_is_named(rows, cause, tmp_path):
+    assert f"train.csv {cause}" in refusal(f"--data {write_csv(tmp_path, rows)}")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--data nobody/nothing", "download failed"),
+        ("--data /no/such/folder", "no folder"),
+        ("--data .", "needs train.csv and test.csv"),
+        ("--data words/test.csv", "nothing to train on"),
+        ("--data columns", "needs a header line"),
+        ("--preset lm", "a text file"),
+        ("--data words --augment --steps 1", "--augment needs Sudoku"),
+    ],
+)
+def test_bad_data_gets_one_line(flags, cause, tmp_path):
+    write_csv(tmp_path / "columns", ["ab,ba"], header="question,label")
+    write_csv(tmp_path / "words", ["ab,ba"])
+    assert cause in refusal(flags)
+
+
+def test_eval_tokenises_as_the_run_did_whatever_is_beside_the_test_file(marking, tmp_path):
+    test = ["ab,ab!", "ba,ba!", "bb,bb!"]  # Part of the alphabet, and all of one length
+    beside = write_csv(tmp_path / "beside", ["a,aaaaaaa"], test)
+    os.mkdir("alone")
+    shutil.copy("beside/test.csv", "alone")
+    results = [command(f"eval {marking} --data {d}") for d in (beside, "alone", "alone/test.csv")]
+    assert {result["loss"] for result in results} == {results[0]["loss"]}
+    assert results[0]["exact_match"] == 1
+    assert results[0]["also_in_training"] == 3
+    for row, cause in (("az,az!", "not among this run's"), ("ab,ab!!", "at most 1 longer")):
+        assert cause in refusal(f"eval {marking} --data {write_csv(tmp_path, [row])}")
+
+
+def test_data_is_known_by_its_content(tmp_path):
+    write_csv(tmp_path / "d", ROWS[10:], ROWS[:10])
+    first = command(f"{TINY} --steps 1 --data d")
+    assert command(f"{TINY} --steps 1 --data ./d/") == first
+
+    os.rename("d", "moved")
+    assert "has moved" in refusal(f"eval {first['run_dir']}")
+    assert command(f"eval {first['run_dir']} --data moved")["loss"] == first["loss"]
+    write_csv(tmp_path / "d", ROWS[10:], ROWS[1:10])
+    assert "has changed since" in refusal(f"eval {first['run_dir']}")
+
+
+@needs_shared
+def test_real_data():
+    maze = load(SHARED / "data/maze-hard")
+    assert maze.train.shape == (1000, 2, 900)
+    assert (maze.task.vocab, maze.task.sudoku) == (6, False)
+    data = load(SHARED / "data/sudoku-extreme-1k")
+    assert (len(data.train), len(data.test), data.task) == (1000, 10_000, utm.Task())
+
+
+@needs_shared
+def test_users_folders():
+    cases = SHARED / "data/user-cases"
+    headless = load(cases / "no-header-comma")
+    assert (len(headless.train), len(headless.test), headless.task) == (32, 8, utm.Task())
+    assert len(load(cases / "one-csv-quizzes").test) == 4
+    assert load(cases / "overlap-half").notes["seen"].sum() == 4
+    assert load(cases / "rating-named-difficulty").notes["rating"][:2].tolist() == [2.2, 3.3]
+    with pytest.raises(ValueError, match="train row 0: a digit is repeated.*the answer has blanks"):
+        load(cases / "npy-blank-relabelled")
