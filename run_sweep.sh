@@ -100,8 +100,8 @@ findings() {
   grid "0 $memory" --steps $((2 * steps))
   grid "$memory" --router_init_bias 0
   grid "$memory" --router_init_bias 1
-  grid "$memory" --ponder_lambda "${LAMBDA:-0.001}"
-  grid "$memory" --ponder_lambda "${LAMBDA:-0.001}" --lambda_warmup_steps "$steps"
+  grid "$memory" --ponder_lambda 0.01
+  grid "$memory" --ponder_lambda 0.01 --lambda_warmup_steps "$steps"
 }
 
 # timed LABEL FLAGS...: one job, and its row of the speed table.

@@ -691,9 +691,9 @@ def sharding(*axes: str | None) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P(*axes))
 
 
-def shard(batch: np.ndarray) -> Array:
-    """Send each device its slice of a batch that every host has."""
-    return jax.make_array_from_process_local_data(sharding("data"), batch, batch.shape)
+def shard(array: np.ndarray, like: jax.sharding.Sharding | None = None) -> Array:
+    """Send each device its slice of a batch, or of another array, that every host has."""
+    return jax.make_array_from_process_local_data(like or sharding("data"), array, array.shape)
 
 
 def layout() -> TrainState:
@@ -1003,10 +1003,9 @@ def named(tree: Any) -> Arrays:
     return {name(path).removesuffix(".value"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def bit_sums(arrays: Arrays) -> dict[str, int]:
+def bit_sums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
     """A checksum of each array, which Orbax does not keep."""
-    whole = {name: multihost_utils.process_allgather(x, tiled=True) for name, x in arrays.items()}
-    return {name: int(x.view(f"u{x.itemsize}").sum(dtype="u4")) for name, x in whole.items()}
+    return {name: int(x.view(f"u{x.itemsize}").sum(dtype="u4")) for name, x in arrays.items()}
 
 
 class Run:
@@ -1096,9 +1095,10 @@ class Run:
         failure = f"saving in {self.folder} failed; earlier checkpoints are kept"
 
         def save(state: TrainState, seconds: float) -> None:
-            notes = {"seconds": seconds, "checksums": bit_sums(named(state))}
-            args = ocp.args.PyTreeSave(named(state))
+            arrays = jax.tree.map(np.array, multihost_utils.process_allgather(named(state), True))
+            notes = {"seconds": seconds, "checksums": bit_sums(arrays)}
             with explained(failure):
+                args = ocp.args.PyTreeSave(arrays)
                 manager.save(int(state.step), args=args, force=True, custom_metadata=notes)
 
         try:
@@ -1112,15 +1112,15 @@ class Run:
         step = self.latest_step()
         require(step, f"{self.folder} has no checkpoint yet")
         wanted = named(like)
-        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
-        args = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
+        to_host = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
+        args = ocp.args.PyTreeRestore(wanted, restore_args=to_host, partial_restore=True)
         advice = "is damaged or unreadable: move it away to go back to the one before"
         with explained(f"{self.folder}/checkpoints/{step} {advice}"):
             manager = ocp.CheckpointManager(self.folder / "checkpoints")
             saved = manager.restore(step, args=args)
             notes = manager.metadata(step).custom_metadata
             require(bit_sums(saved).items() <= notes["checksums"].items(), "its checksums differ")
-        arrays = [saved[name] for name in wanted]
+        arrays = [shard(saved[name], like=wanted[name].sharding) for name in wanted]
         return jax.tree.unflatten(jax.tree.structure(like), arrays), notes["seconds"]
 
     def load(self, **changes: Any) -> Model:
@@ -1164,11 +1164,10 @@ def say(message: str) -> None:
 
 
 def progress(items: range, **options: Any) -> tqdm:
-    """A bar that fits 80 columns, and that a log file gets only once a minute."""
-    pause = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 60
-    options |= {"mininterval": pause, "maxinterval": pause, "delay": pause, "leave": False}
+    """A bar that fits 80 columns, for a terminal or a notebook. A log file gets none."""
+    watched = (sys.stderr.isatty() or "ipykernel" in sys.modules) and jax.process_index() == 0
     layout = "{n}/{total} {bar} {remaining} left{postfix}"
-    return tqdm(items, bar_format=layout, disable=jax.process_index() > 0, **options)
+    return tqdm(items, bar_format=layout, disable=not watched, leave=False, **options)
 
 
 def headline(record: Record, prefix: str = "") -> str:
@@ -1203,7 +1202,7 @@ def fit(run: Run, config: Config, data: Data, steps: int, on_record: Callable) -
     say(f"Model: {optax.tree.size(state.model):,} parameters, at step {first:,} of {steps:,}")
 
     started = time.perf_counter() - seconds
-    bar = progress(range(first + 1, steps + 1), initial=first, total=steps)
+    bar = progress(range(first + 1, steps + 1), initial=first, total=steps, smoothing=0.05)
     metrics = None
     with noting_signals() as signals, run.saving(first) as save, bar:
         for step, puzzles in zip(bar, batches(config, data, first)):
@@ -1226,7 +1225,8 @@ def fit(run: Run, config: Config, data: Data, steps: int, on_record: Callable) -
             if evaluates:
                 paused = time.perf_counter()
                 record |= monitor(state.ema, data)
-                say(f"Step {step:>6,}: test {headline(record, 'eval_')}")
+                minutes = (paused - started) / 60
+                say(f"Step {step:,} at {minutes:.1f} min: test {headline(record, 'eval_')}")
                 started += time.perf_counter() - paused
             if logs and jax.process_index() == 0:
                 run.log(record)

@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import sys
+import warnings
+from types import TracebackType
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +19,24 @@ from utm_extras.config import Config
 from utm_extras.data import cache_folder
 
 
+def unless_from_a_failed_save(
+    kind: type, error: BaseException, trace: TracebackType | None
+) -> None:
+    """Once a save has failed, which is reported, each of Orbax's other writes complains too."""
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
+
+
 def start_jax(multihost: bool) -> None:
-    """Keep compiled programs for the next start, unless JAX has been told where to already."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    """Keep compiled programs for the next start, unless JAX has been told where to already.
+    Not on a pod: hosts can hang when only some of them find a program in their cache."""
+    in_pod = multihost or jax.distributed.is_initialized()
+    if not in_pod and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        warnings.filterwarnings("ignore", "Error reading persistent")  # It is compiled again.
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = unless_from_a_failed_save
     find_devices(multihost)
 
 
