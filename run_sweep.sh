@@ -181,8 +181,7 @@ case $sweep in
     ;;
 esac
 
-# On a pod only the first host has printed any runs. It reports alone, so it must use its CPU.
-if [[ " ${flags[*]-} " == *" --multihost "* ]]; then export JAX_PLATFORMS=cpu; fi
+# On a pod only the first host has printed any runs, so it reports alone.
 finished=()
 while IFS= read -r folder; do finished+=("$folder"); done <"$scratch/finished"
 if [[ ${#finished[@]} -gt 0 ]]; then

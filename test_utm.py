@@ -131,7 +131,9 @@ def unfinished(folder):
 
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+    """Compiled programs are shared by all the tests' processes."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if os.getenv("PYTEST_XDIST_WORKER") else folder) / "cache"
     os.environ |= {"UTM_CACHE": str(folder), "HF_HOME": str(folder)}
     options = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}
     for name, value in options.items():

@@ -160,7 +160,6 @@ class Task(NamedTuple):
     padded: bool = False
     alphabet: str = "123456789"  # The characters of tokens 2, 3, ...
     blanks: int | None = None  # How many follow a question, to make room for a longer answer
-    identifiers: int = 0  # How many tasks the questions name, in a token of their own
 
 
 class Data(NamedTuple):
@@ -953,7 +952,7 @@ def fingerprint(config: Config, task: Task, part: str) -> list[float]:
     toy = shrink(config)
     random = np.random.RandomState(0)
     L = len(task.alphabet) ** 2 if task.sudoku else 16
-    puzzles = random.randint(BLANK, task.vocab, (toy.batch_size, 2, L))
+    puzzles = random.randint(BLANK, task.vocab, (toy.batch_size, 2, L), "int32")
 
     def predicts() -> Array:
         shapes = jax.eval_shape(lambda: make_model(toy, task))

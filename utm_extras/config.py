@@ -103,8 +103,10 @@ def check_use(config: Config, given: Collection[str]) -> None:
 
 
 def shrink(config: Config) -> utm.Config:
-    free = min(config.forward_only_loops, 1)
-    return shrink_paper(dataclasses.replace(config, forward_only_loops=free, pool=1))
+    """The toy must not depend on the test-time settings, which may change."""
+    toy: Record = {name: getattr(Config, name) for name in TESTING}
+    toy |= {"forward_only_loops": min(config.forward_only_loops, 1), "pool": 1}
+    return shrink_paper(dataclasses.replace(config, **toy))
 
 
 def unknown(word: str) -> str:

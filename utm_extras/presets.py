@@ -42,12 +42,13 @@ LAPTOP: Record = {  # Sudoku-Extreme on two CPU cores
     "test_noise": 0.5,
     "hidden_size": 32,
     "num_heads": 2,  # Candidates have none, but this keeps their width a multiple of 4.
-    "mlp_ratio": 2,
+    "layers": 2,
+    "mlp_ratio": 1,
     "max_ponder_steps": 8,
-    "segments": 20,
-    "pool": 8,
+    "forward_only_loops": 4,
+    "pool": 64,
     "test_loops": 2048,
-    "lr": 1e-2,
+    "lr": 6e-3,
     "weight_decay": 0.05,
     "warmup_steps": 50,
     "batch_size": 4,
@@ -58,12 +59,11 @@ LAPTOP: Record = {  # Sudoku-Extreme on two CPU cores
 
 FAST: Record = {  # The same recipe, for an accelerator
     "hidden_size": 64,
-    "layers": 2,
     "batch_size": 256,
-    "pool": 2,
-    "lr": 5e-3,
+    "pool": 4,
+    "lr": 4e-3,
     "eval_puzzles": 512,
-    "test_puzzles": 0,
+    "test_puzzles": 10_000,
 }
 
 URM: Record = {  # Universal Reasoning Model (Gao et al., arXiv 2512.14693)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 import utm
@@ -84,5 +85,8 @@ def command(words: list[str]) -> Record:
     parser.add_argument("run_dirs", nargs="+")
     parser.add_argument("--out", default="figures", help="the folder for the figures")
     parser.add_argument("--findings", action="store_true", help="draw the findings sweep's figure")
-    report(**utm.parse(parser, words, only=["nothing"]))
+    flags = utm.parse(parser, words, only=["nothing"])
+    if "JAX_PLATFORMS" not in os.environ:  # A TPU may be training, or be one host of a pod.
+        jax.config.update("jax_platforms", "cpu")
+    report(**flags)
     return {}

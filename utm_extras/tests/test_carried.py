@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 
 import jax
 import numpy as np
@@ -25,6 +26,7 @@ from test_utm import (
 from utm_extras import carried as carrying
 
 HINTED = dict(preset="laptop", memory_tokens=0, layers=1, max_ponder_steps=2, test_loops=9)
+HINTED |= dict(forward_only_loops=1)
 
 
 def states(config, count):
@@ -107,6 +109,13 @@ def test_test_noise_is_fresh_in_each_segment_and_as_large_as_asked():
 def test_it_resumes_bit_for_bit(carried):
     unfinished(carried[1])
     command("--run_dir run")
+    assert outcome("run") == outcome(carried[1])
+
+
+def test_other_test_noise_tests_the_same_weights(carried):
+    shutil.copytree(carried[1], "run")
+    before = utm.Run("run").read("result.json")
+    assert command("--run_dir run --test_noise 2")["loss"] != before["loss"]
     assert outcome("run") == outcome(carried[1])
 
 

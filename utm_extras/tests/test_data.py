@@ -172,7 +172,7 @@ def test_npy_folders_are_checked_as_csv_files_are(tmp_path):
     ],
 )
 def test_a_bad_row_is_named(rows, cause, tmp_path):
-    assert f"train.csv {cause}" in refusal(f"--data {write_csv(tmp_path, rows)}")
+    assert f"train.csv {cause}" in refusal(f"--data {write_csv(tmp_path, rows, rows[:1])}")
     assert not Path("runs").exists()
 
 

@@ -100,9 +100,9 @@ def test_house_heads_are_attention_under_a_mask(side):
         close(actual, expected)
 
 
-def candidate_model(task=None):
-    flags = dict(preset="laptop", memory_tokens=0, layers=1, test_loops=8, test_noise=0.0)
-    return small(task, **flags)
+def candidate_model():
+    flags = dict(preset="laptop", memory_tokens=0, layers=1, forward_only_loops=0)
+    return small(**flags, test_loops=8, test_noise=0.0)
 
 
 @pytest.mark.parametrize("side", [6, 9])

@@ -67,7 +67,7 @@ def test_several_puzzles_on_one_line():
         (QUESTION.replace(".", " ") + f",{ANSWER}", "line 2: the puzzle beside this answer"),
         (grid("{}" * 9)(QUESTION.replace(".", "o"), ""), "line 2: a cell must be a digit"),
         ("Next: " + " ".join(QUESTION), "line 2: there are words among the cells"),
-        (f"Short: {QUESTION[:50]}", "line 2: "),
+        ("Short: " + QUESTION[:50].replace(".", "0"), "line 2: there are words"),
         (".........\n........", "line 3: the grid from line 2 needs 9 rows"),
         (".........\n" * 8, "the grid from line 2 needs 9 rows"),
         ("x,4.705E+79", "line 2: a spreadsheet rounded"),
