@@ -100,8 +100,11 @@ findings() {
   grid "0 $memory" --steps $((2 * steps))
   grid "$memory" --router_init_bias 0
   grid "$memory" --router_init_bias 1
-  grid "$memory" --ponder_lambda 0.01
-  grid "$memory" --ponder_lambda 0.01 --lambda_warmup_steps "$steps"
+  local cost
+  for cost in 0.005 0.01; do
+    grid "$memory" --ponder_lambda $cost
+    grid "$memory" --ponder_lambda $cost --lambda_warmup_steps "$steps"
+  done
 }
 
 # timed LABEL FLAGS...: one job, and its row of the speed table.

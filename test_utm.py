@@ -10,7 +10,6 @@ import math
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -421,11 +420,6 @@ def test_the_full_size_step_lowers_for_accelerators(backend, dtype, monkeypatch)
     assert ("97x97" not in program) == (fast and backend == "gpu")  # cuDNN stores no weights.
 
 
-def test_a_step_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(utm.psutil, "virtual_memory", lambda: argparse.Namespace(total=1000))
-    assert "GiB on a device with 0.0: lower --batch_size" in refusal(RUN)
-
-
 # Optimisers and the EMA
 
 
@@ -648,7 +642,6 @@ def test_a_run_folder(trained):
     assert all(result[f"{name}_seconds"] > 0 for name in ("compile", "train", "eval"))
     assert [line["step"] for line in history] == [1, *range(4, 41, 4)]
     assert [line["step"] for line in history if line.get("eval_puzzles") == 6] == [20, 40]
-    close(np.add(history[-1]["cell_to_memory"], history[-1]["cell_to_cell"]), [1, 1])
     assert sorted(os.listdir(trained / "checkpoints")) == ["30", "40"]
     scored = command(f"eval {trained}")
     assert (scored["step"], scored["loss"]) == (40, result["loss"])
@@ -695,12 +688,13 @@ def test_a_test_setting_tests_the_same_weights_again(trained):
     result = utm.train(configure(f"{RUN} --test_puzzles 9 --test_loops 3"))
     assert (result["run_dir"], result["puzzles"], result["max_loops"]) == (str(named), 9, 3)
     assert outcome(named) == outcome(trained)
+    assert utm.Run(named).read("earlier_result.json")["puzzles"] == 6
 
 
-def test_a_run_folder_alone_trains_the_steps_that_have_lost_their_checkpoint(trained):
+def test_steps_that_have_lost_their_checkpoint_are_trained_again(trained):
     shutil.copytree(trained, "run", ignore=shutil.ignore_patterns("40"))
     assert command("eval run")["step"] == 30
-    command("--run_dir run")
+    command(f"{RUN} --run_dir run")
     assert outcome("run") == outcome(trained)
 
 
@@ -856,44 +850,6 @@ def test_four_devices_resume_the_run_of_one_and_give_its_numbers(trained):
     assert command("eval run")["step"] == 40  # And one device reads what four wrote.
 
 
-def pod(*commands, prelude="", status=0):
-    """What two hosts print, as two processes that meet on the loopback address."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-    hosts = []
-    for rank, flags in enumerate(commands):
-        join = "import functools, jax\njax.distributed.initialize = functools.partial("
-        join += f"jax.distributed.initialize, {address!r}, 2, {rank}, "
-        join += f"coordinator_bind_address={address!r})\n"
-        hosts.append(launch(f"{flags} --multihost", join + prelude, JAX_COMPILATION_CACHE_DIR=""))
-    try:
-        return [finish(host, status) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-
-
-def test_two_hosts_train_and_evaluate_as_one(trained):
-    first, second = pod(f"{RUN} --run_dir run", f"{RUN} --run_dir run")
-    assert "2 x cpu" in first
-    assert "exact match" not in second
-    assert_same_numbers("run", trained)
-    first, second = pod("eval run", "eval run")
-    assert '"step": 40' in first
-    assert "step" not in second
-
-
-def test_hosts_on_separate_disks_are_refused_at_the_start():
-    for printed in pod(f"{RUN} --run_dir here", f"{RUN} --run_dir there", status=1):
-        assert "not all hosts see" in printed
-
-
-def test_sigterm_ends_a_pod_that_is_starting():
-    on_loading = "import numpy, time\n"
-    on_loading += "numpy.bitwise_count = lambda x: [os.kill(os.getpid(), 15), time.sleep(9)]"
-    pod(RUN, RUN, prelude=on_loading, status=-signal.SIGTERM)
-
-
 # Run folders of earlier releases. Each archive has samples.json, with what that release computed.
 
 
@@ -909,7 +865,9 @@ def test_utm_py_alone_evaluates_and_resumes_an_earlier_run(archive):
     close(scored["loss"], finished["test_loss"])
 
     halfway = sample(archive, "unfinished")
-    assert "at step 2 of 4" in finish(launch(f"--run_dir {halfway['folder']}", ALONE))
+    assert "at step 2 of 4" in finish(
+        launch(f"{halfway['flags']} --run_dir {halfway['folder']}", ALONE)
+    )
     close([line["loss"] for line in utm.Run(halfway["folder"]).history()], halfway["training_loss"])
 
 

@@ -25,7 +25,6 @@ import logging
 import math
 import os
 import re
-import secrets
 import shlex
 import signal
 import sys
@@ -43,11 +42,9 @@ try:
     import numpy as np
     import optax
     import orbax.checkpoint as ocp
-    import psutil
     from etils import epath
     from flax import nnx
     from jax import Array
-    from jax.experimental import multihost_utils
     from tqdm import tqdm
 except ImportError as error:
     INSTALL = 'pip install "flax>=0.12.8" "jax<0.12.2" datasets'
@@ -121,9 +118,8 @@ class Config:
     eval_interval: int = flag(1000, "steps between periodic evaluations", low=1)
     log_interval: int = flag(50, "steps between lines of metrics.jsonl", low=1)
     checkpoint_interval: int = flag(2500, "steps between checkpoints", low=1)
-    run_dir: str = flag("", "a folder or gs:// path; by default named from the flags, in runs/")
+    run_dir: str = flag("", "the run's folder; by default named from the flags, in runs/")
     dtype: str = flag("auto", "of products; auto is bfloat16 where native", "bfloat16", "float32")
-    multihost: bool = flag(False, "join the other hosts of a pod, which run the same command")
 
     def __init__(self, **flags: Any) -> None:
         """A setting comes from its flag, else from the preset, else from the paper."""
@@ -133,8 +129,8 @@ class Config:
         given = PRESETS[preset] | by_epochs | flags
         for field in dataclasses.fields(self):
             vars(self)[field.name] = checked(field, given.pop(field.name, field.default))
-        for name in given:
-            raise Refusal(unknown(f"--{name}"))
+        if given:
+            raise Refusal(unknown(f"--{min(given)}"))
         sizes = f"--num_heads {self.num_heads} must divide --hidden_size {self.hidden_size}"
         require(self.hidden_size % (2 * self.num_heads) == 0, f"{sizes} into even widths")
 
@@ -277,7 +273,12 @@ def batches(config: Config, data: Data, first_step: int) -> Iterator[np.ndarray]
 # position, so attention sees only relative position. Memory counts 0..T-1 and the cells start
 # again from 0, so that a cell's angles do not depend on T.
 #
-# TRY_MEMORY
+# The paper reads memory as a scratchpad. At a small size it mainly gives the cells a landmark: a
+# cell must know its row and box, and its distance from a memory token is its absolute position.
+# One memory token is then enough, and so is --cell_embedding with none (docs/experiments.md).
+#
+# Try it: python utm.py --preset mini --memory_tokens 0
+# It solves far fewer puzzles than the 98% with memory, though with twice the steps it catches up.
 
 
 def normal(rngs: nnx.Rngs, *shape: int, std: float) -> nnx.Param:
@@ -337,7 +338,8 @@ class Context(NamedTuple):
 # RMSNorm, or attention's logits could grow from loop to loop until the softmax saturates.
 # Read `project` as x @ W, `attend` as softmax(q k / sqrt(D/H)) v, and `widen` as nothing.
 #
-# TRY_BLOCK
+# Try it: python utm.py --preset mini --max_ponder_steps 2
+# The block has as many weights as before, but in two loops it solves almost nothing.
 
 
 def matrix(rngs: nnx.Rngs, inputs: int, outputs: int) -> nnx.Param:
@@ -440,7 +442,8 @@ class Layer(nnx.Module):
 # loops. Later loops then get no gradient, so they stay useless, so the router never asks for
 # them. With b = -3, p is near 0.05: training starts at full depth and can shorten it later.
 #
-# TRY_ACT
+# Try it: python utm.py --preset mini --router_init_bias 1 --seed 123
+# The mean halt stays near 2 and almost nothing is solved. Some other seeds escape the trap.
 
 EPSILON = 0.05
 Arrays = dict[str, Array]
@@ -581,7 +584,8 @@ def summarise(scores: Record) -> Record:
 # is how the cost reaches the router. Lambda warms up, or the router would learn to halt before
 # the later loops had learned anything worth waiting for.
 #
-# TRY_PONDER
+# Try it: python utm.py --preset mini --ponder_lambda 0.01 --lambda_warmup_steps 900
+# It solves about as many puzzles as without the cost, in five loops where that takes eight.
 
 
 def loss_fn(model: Model, puzzles: Array, step: Array, **inputs: Any) -> tuple[Array, tuple]:
@@ -611,7 +615,8 @@ def loss_fn(model: Model, puzzles: Array, step: Array, **inputs: Any) -> tuple[A
 # run's. So it never looks back further than about a fortieth of the steps so far. From step
 # 40,000 on that changes nothing, and the paper's run ends with the paper's average.
 #
-# TRY_MUON
+# Try it: python utm.py --preset mini --optimizer muon
+# MUON
 
 EMA_WARMUP = 40
 
@@ -706,19 +711,20 @@ def first_state(config: Config, data: Data, steps: int) -> TrainState:
 
 def compile_step(config: Config, data: Data, steps: int) -> tuple[TrainState, Callable]:
     """The shapes of the state, and the step as one program, which writes over the old state."""
-    shapes = jax.jit(
-        lambda: initial_state(config, data, steps), out_shardings=layout()
-    ).eval_shape()
+    build = jax.jit(lambda: initial_state(config, data, steps), out_shardings=layout())
+    shapes = build.eval_shape()
     outputs = (layout(), sharding())
     step = jax.jit(train_step, static_argnums=2, donate_argnums=0, out_shardings=outputs)
     batch = shard(next(batches(config, data, 0)))
-    return shapes, compile_to_fit(step.lower(shapes, batch, steps))
+    return shapes, step.lower(shapes, batch, steps).compile()
 
 
 # ========================================= Evaluation ==========================================
 # With --test_loops above K, the model may think for longer than it ever did in training.
 #
-# TRY_LOOPS
+# Try it: python utm.py --preset mini --test_loops 16
+# The weights trained on 8 loops are tested again, and still work. The paper's gain from this does
+# not show here, since 8 loops already solve nearly every puzzle.
 
 
 @jax.jit
@@ -746,7 +752,7 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
     def batch(first: int) -> Array:  # The last is filled up with copies, which are dropped below.
         return shard(puzzles.take(first + np.arange(B), axis=0, mode="clip"))
 
-    step = compile_to_fit(test_step.lower(model, batch(0)))
+    step = test_step.lower(model, batch(0)).compile()
     started = time.perf_counter()
     parts = [jax.device_get(step(model, batch(i))) for i in progress(range(0, len(puzzles), B))]
     scores = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(puzzles)], *parts)
@@ -766,24 +772,10 @@ def evaluate(model: Model, data: Data, count: int = 0) -> Record:
     return tally(scores, data) | {"eval_seconds": seconds}
 
 
-@jax.jit
-def mean_attention(model: Model, questions: Array) -> Array:
-    _, trace = model.ponder(questions, model.config.max_ponder_steps, trace=True)
-    return trace["attention"].mean(axis=0)  # (H, N, N)
-
-
 def monitor(model: Model, data: Data) -> Record:
-    """The periodic evaluation, with the share of each head's attention to and from memory."""
+    """The periodic evaluation, for the log."""
     result = evaluate(model, data, model.config.eval_puzzles)
-    record = {f"eval_{name}": result[name] for name in result if name != "eval_seconds"}
-    T = model.config.memory_tokens
-    if T:
-        attention = np.array(mean_attention(model, data.test[:8, 0]))
-        parts = {"memory": slice(T), "cell": slice(T, None)}
-        for reader, read in itertools.product(parts, parts):
-            quadrant = attention[:, parts[reader], parts[read]]
-            record[f"{reader}_to_{read}"] = quadrant.sum(axis=2).mean(axis=1).tolist()
-    return record
+    return {f"eval_{name}": result[name] for name in result if name != "eval_seconds"}
 
 
 # ===================================== What makes it fast ======================================
@@ -858,16 +850,18 @@ def repeat(config: Config, think: Callable, first: Thought, ts: Array, trace: bo
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=keep), first, ts)
 
 
-def compile_to_fit(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Compile a program, and refuse it if it cannot fit in a device's memory."""
-    compiled = lowered.compile()
-    usage = compiled.memory_analysis()
-    needed = usage.argument_size_in_bytes + usage.temp_size_in_bytes if usage else 0
-    device = jax.local_devices()[0].memory_stats() or {}
-    limit = device.get("bytes_limit", psutil.virtual_memory().total)
-    sizes = f"this needs {needed / 2**30:.1f} GiB on a device with {limit / 2**30:.1f}"
-    require(needed <= limit, f"{sizes}: lower --batch_size")
-    return compiled
+def one_ahead(step_fn: Callable) -> Callable:
+    """The host prepares a batch while the devices work on the last, but gets no further ahead."""
+    metrics = None
+
+    def step(state: TrainState, puzzles: np.ndarray) -> tuple[TrainState, Arrays]:
+        nonlocal metrics
+        previous = metrics
+        state, metrics = step_fn(state, shard(puzzles))
+        jax.block_until_ready(previous)
+        return state, metrics
+
+    return step
 
 
 # ==================================== Settings and refusals ====================================
@@ -875,8 +869,7 @@ def compile_to_fit(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 NEEDS_EXTRAS = "is not in utm.py alone. For the extras, run `pip install .` in the project's folder"
 # These change no weight, so they may differ when a run resumes. The first kind changes its test.
 TESTING = ["test_loops", "test_puzzles"]
-RUNNING = ["run_dir", "multihost", "eval_puzzles"]
-RUNNING += ["eval_interval", "log_interval", "checkpoint_interval"]
+RUNNING = ["run_dir", "eval_puzzles", "eval_interval", "log_interval", "checkpoint_interval"]
 
 
 class Refusal(ValueError):
@@ -980,7 +973,8 @@ FORMAT = 2
 # Format 1 lists the settings of utm_extras in every run. At these values they are not in use.
 UNUSED_IN_FORMAT_1 = json.loads("""{"post_norm": false, "inject_input": false, "positions": "rope",
     "step_signal": "learned", "mlp": "swiglu", "causal": false, "context": 512, "segments": 1,
-    "forward_only_loops": 0, "pool": 1, "state_noise": 0.0, "stop_confidence": 0.9}""")
+    "forward_only_loops": 0, "pool": 1, "state_noise": 0.0, "stop_confidence": 0.9,
+    "multihost": false}""")
 
 
 class Settings(NamedTuple):
@@ -1027,11 +1021,10 @@ class Run:
 
     def write(self, name: str, *records: Record) -> None:
         """Write a draft, which takes the file's place in one move."""
-        if jax.process_index() == 0:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            draft = self.folder / f"{name}.tmp"
-            draft.write_text("".join(json.dumps(record) + "\n" for record in records))
-            draft.replace(self.folder / name)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f"{name}.tmp"
+        draft.write_text("".join(json.dumps(record) + "\n" for record in records))
+        draft.replace(self.folder / name)
 
     def log(self, record: Record) -> None:
         with (self.folder / "metrics.jsonl").open("a") as file:
@@ -1042,10 +1035,8 @@ class Run:
         require(saved.get("format") in (1, FORMAT), f"{self.folder} holds no run of a known format")
         defaults = {field.name: field.default for field in dataclasses.fields(Config)}
         with explained(f"{self.folder}/config.json was written by another utm.py"):
-            used = [
-                pair for pair in saved["config"].items() if pair not in UNUSED_IN_FORMAT_1.items()
-            ]
-            config = Config(**defaults | dict(used) | {"run_dir": self.folder})
+            used = dict(saved["config"].items() - UNUSED_IN_FORMAT_1.items())
+            config = Config(**defaults | used | {"run_dir": self.folder})
             return Settings(config, Task(*saved["task"]), saved["data"])
 
     def check_code(self, part: str, now: list[float]) -> None:
@@ -1057,7 +1048,8 @@ class Run:
     def claim(self, new: Settings, steps: int) -> None:
         """Make the folder this run's, unless it holds the weights or the result of another."""
         step = self.latest_step()
-        trained = step or self.read("result.json")
+        result = self.read("result.json")
+        trained = step or result
         old = self.settings() if trained or self.read("config.json") or self.history() else new
         if trained:
             changes = "; ".join(old.differences(new))
@@ -1068,18 +1060,12 @@ class Run:
         for part in code if trained else ():
             self.check_code(part, code[part])
 
-        multihost_utils.sync_global_devices("every host looks before the first one writes")
         retest = any(vars(old.config)[name] != vars(new.config)[name] for name in TESTING)
-        if trained and (retest or step < steps):
+        if result and (retest or step < steps):
+            self.write("earlier_result.json", result)
             (self.folder / "result.json").unlink(missing_ok=True)
         record = {"format": FORMAT, "config": new.config.to_save(), "task": new.task}
-        trainer = secrets.randbits(31)
-        self.write("config.json", record | {"data": new.data, "code": code, "trainer": trainer})
-        multihost_utils.sync_global_devices("the first host has written")
-        trainers = multihost_utils.process_allgather(self.read("config.json").get("trainer", -1))
-        require(
-            np.ptp(trainers) == 0, f"not all hosts see {self.folder}: use a bucket as --run_dir"
-        )
+        self.write("config.json", record | {"data": new.data, "code": code})
 
     def latest_step(self) -> int:
         folder = self.folder / "checkpoints"
@@ -1094,7 +1080,7 @@ class Run:
         failure = f"saving in {self.folder} failed; earlier checkpoints are kept"
 
         def save(state: TrainState, seconds: float) -> None:
-            arrays = jax.tree.map(np.array, multihost_utils.process_allgather(named(state), True))
+            arrays = jax.tree.map(np.array, named(state))  # Copies, on the host
             notes = {"seconds": seconds, "checksums": bit_sums(arrays)}
             with explained(failure):
                 args = ocp.args.PyTreeSave(arrays)
@@ -1124,7 +1110,7 @@ class Run:
 
     def load(self, **changes: Any) -> Model:
         """The averaged weights, on the devices here, with any test-time settings changed."""
-        start_jax(changes.get("multihost", False))
+        start_jax()
         saved, task, _ = self.settings()
         config = dataclasses.replace(saved, **changes)
         check_use(config, changes)
@@ -1156,15 +1142,14 @@ def lock(run: Run) -> contextlib.AbstractContextManager:
 
 
 def say(message: str) -> None:
-    if jax.process_index() == 0:
-        with contextlib.suppress(OSError):  # A terminal that has gone must not cost the run.
-            tqdm.write(message)
-            sys.stdout.flush()
+    with contextlib.suppress(OSError):  # A terminal that has gone must not cost the run.
+        tqdm.write(message)
+        sys.stdout.flush()
 
 
 def progress(items: range, **options: Any) -> tqdm:
     """A bar that fits 80 columns, for a terminal or a notebook. A log file gets none."""
-    watched = (sys.stderr.isatty() or "ipykernel" in sys.modules) and jax.process_index() == 0
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     layout = "{n}/{total} {bar} {remaining} left{postfix}"
     return tqdm(items, bar_format=layout, disable=not watched, leave=False, **options)
 
@@ -1176,79 +1161,65 @@ def headline(record: Record, prefix: str = "") -> str:
 
 
 @contextlib.contextmanager
-def noting_signals() -> Iterator[list[int]]:
+def noting_signals() -> Iterator[Callable[[], bool]]:
     """Ctrl-C, a kill or a lost terminal is only noted, so that the run can save before it stops."""
     caught: list[int] = []
     kinds = [signal.SIGINT, signal.SIGTERM]
-    if (
-        os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    ):  # nohup ignores it.
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As in nohup
         kinds.append(signal.SIGHUP)
     with contextlib.ExitStack() as undo:
         for kind in kinds if threading.current_thread() is threading.main_thread() else ():
             before = signal.signal(kind, lambda number, _: caught.append(number))
             undo.callback(signal.signal, kind, before)
-        yield caught
+        yield lambda: bool(caught)
 
 
 def fit(run: Run, config: Config, data: Data, steps: int, on_record: Callable) -> tuple:
     """Train from the latest checkpoint to the last step. Returns the EMA, and how long it took."""
     started = time.perf_counter()
-    shapes, step_fn = compile_step(config, data, steps)
+    shapes, compiled = compile_step(config, data, steps)
+    step_fn = one_ahead(compiled)
     first = run.latest_step()
     state, seconds = run.restore(shapes) if first else (first_state(config, data, steps), 0.0)
-    compile_seconds = time.perf_counter() - started
+    timings = {"compile_seconds": time.perf_counter() - started}
     say(f"Model: {optax.tree.size(state.model):,} parameters, at step {first:,} of {steps:,}")
 
-    started = time.perf_counter() - seconds
     bar = progress(range(first + 1, steps + 1), initial=first, total=steps, smoothing=0.05)
-    metrics = None
-    with noting_signals() as signals, run.saving(first) as save, bar:
+    with noting_signals() as signalled, run.saving(first) as save, bar:
+        started = time.perf_counter() - seconds
         for step, puzzles in zip(bar, batches(config, data, first)):
-            previous = metrics
-            state, metrics = step_fn(state, shard(puzzles))
-            jax.block_until_ready(previous)  # The host stays just one step ahead of the devices.
+            state, metrics = step_fn(state, puzzles)
 
-            evaluates = step % config.eval_interval == 0 and config.eval_puzzles > 0
-            logs = evaluates or step % config.log_interval == 0 or step in (1, steps)
-            stops = bool(signals)
-            if config.multihost:  # The hosts must all stop at the same step.
-                stops = logs and multihost_utils.process_allgather(stops).any()
-            saves = stops or step % config.checkpoint_interval == 0 or step == steps
-
+            stops = signalled()
+            tests = step % config.eval_interval == 0 and config.eval_puzzles > 0
+            logs = step % config.log_interval == 0 or step in (1, steps) or tests
+            saves = step % config.checkpoint_interval == 0 or step == steps or stops
             if logs or saves:
                 record = {"step": step} | jax.tree.map(np.ndarray.tolist, jax.device_get(metrics))
                 finite = np.isfinite(record["loss"] + record["weight_norm"])
                 require(finite, f"the loss is NaN by step {step}; earlier checkpoints are kept")
                 bar.set_postfix_str(headline(record), refresh=False)
-            if evaluates:
-                paused = time.perf_counter()
+                seconds = time.perf_counter() - started
+            if tests:
                 record |= monitor(state.ema, data)
-                minutes = (paused - started) / 60
-                say(f"Step {step:,} at {minutes:.1f} min: test {headline(record, 'eval_')}")
-                started += time.perf_counter() - paused
-            if logs and jax.process_index() == 0:
+                say(f"Step {step:,} at {seconds / 60:.1f} min: test {headline(record, 'eval_')}")
+                started = time.perf_counter() - seconds  # The clock stands still for a test.
+            if logs:
                 run.log(record)
                 on_record(record)
             if saves:
-                save(state, time.perf_counter() - started)
+                save(state, seconds)
             if stops:
                 break
 
     if int(state.step) < steps:
         say(f"Saved step {int(state.step):,}. The same command resumes.")
         raise KeyboardInterrupt
-    seconds = time.perf_counter() - started if first < steps else seconds
-    timings = {"compile_seconds": compile_seconds, "train_seconds": seconds}
-    return state.ema, timings | {"step_ms": 1000 * seconds / steps}
+    return state.ema, timings | {"train_seconds": seconds, "step_ms": 1000 * seconds / steps}
 
 
-def start_jax(multihost: bool) -> None:
-    """Join the pod if asked, and find the devices."""
+def start_jax() -> None:
     with explained("JAX cannot start its devices. For the CPU, set JAX_PLATFORMS=cpu"):
-        if multihost and not jax.distributed.is_initialized():
-            jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-            jax.distributed.initialize()
         jax.devices()
 
 
@@ -1261,7 +1232,7 @@ def prepare(config: Config) -> tuple[Config, Data]:
 def train(config: Config, on_record: Callable[[Record], object] = lambda record: None) -> Record:
     """Train, or resume, then test. `on_record` gets each new line of metrics.jsonl.
     Returns what result.json holds, and the `run_dir`."""
-    start_jax(config.multihost)
+    start_jax()
     jax.clear_caches()  # In a notebook, a function may have been edited since it was compiled.
     B = config.batch_size
     devices = jax.device_count()
@@ -1292,6 +1263,7 @@ def train(config: Config, on_record: Callable[[Record], object] = lambda record:
 
 # ========================================= Command line =========================================
 
+LOADING = ["batch_size", "dtype"]  # How a saved model is run
 HEADINGS = {"memory_tokens": "the paper's model", "data": "training", "test_loops": "running"}
 
 
@@ -1316,14 +1288,6 @@ def parse(parser: argparse.ArgumentParser, words: list[str], only: Collection[st
     return vars(flags)
 
 
-def configure(flags: Record) -> Config:
-    """The settings that a command line asks for. A run folder alone brings its own."""
-    alone = flags.get("run_dir") and set(flags) <= {*RUNNING, *TESTING}
-    if alone and Run(flags["run_dir"]).read("config.json"):
-        flags = vars(Run(flags["run_dir"]).settings().config) | {"multihost": False} | flags
-    return Config(**flags)
-
-
 def show_puzzle(model: Model, data: Data) -> None:
     """Print the first test puzzle that the model solves, beside each cell's halting step."""
     puzzles = data.test[: model.config.batch_size]
@@ -1338,6 +1302,10 @@ def show_puzzle(model: Model, data: Data) -> None:
     say(f"\nA test puzzle, {verdict} ([n] is a clue), and the loop at which each cell halted:")
     for i in range(0, len(cells), side):
         say("  " + "".join(cells[i : i + side]) + "    " + "".join(halts[i : i + side]))
+
+
+def configure(flags: Record) -> Config:
+    return Config(**flags)
 
 
 def train_command(words: list[str]) -> Record:
@@ -1365,7 +1333,7 @@ def test_data(run: Run, source: str | None = None) -> Data:
 def eval_command(words: list[str]) -> Record:
     parser = argparse.ArgumentParser("utm eval", description="Score a run's latest checkpoint.")
     parser.add_argument("run_dir")
-    flags = parse(parser, words, only=[*TESTING, "data", "batch_size", "dtype", "multihost"])
+    flags = parse(parser, words, only=[*TESTING, *LOADING, "data"])
     run = Run(flags["run_dir"])
     model = run.load(**flags)
     result = {"run_dir": str(run.folder), "step": run.latest_step()}
@@ -1403,7 +1371,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 # ========================================== The extras ==========================================
-# utm_extras/ is optional. It adds other models, local files, buckets, `solve` and `report`, by
+# utm_extras/ is optional. It adds other models, local files, pods, `solve` and `report`, by
 # putting its own versions in place of the names listed in utm_extras/seams.py. With the paper's
 # settings each of them calls the one above. Run as a script or a cell, this file first takes the
 # name "utm", so that the extras build on it, edits and all, and not on a copy.

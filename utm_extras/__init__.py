@@ -2,7 +2,7 @@
 
     settings   config, presets
     models     variants, houses, carried, candidates
-    training   pool, runs, buckets
+    training   pool, runs, pods, buckets
     data       data, tables, sudoku, strings, arrays, retest
     commands   solve, puzzles, scores, results, report, figures, findings
 

@@ -13,17 +13,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
-import jax
 from etils import epath
 
 import utm
 from utm import Record, require
-from utm import Run as LocalRun
+from utm_extras import pods
 
 PAUSE = 2.0  # Seconds between uploads of the metrics
 
 
-class Run(LocalRun):
+class Run(pods.Run):
     """Any run folder. One in a bucket is a BucketRun."""
 
     def __new__(cls, folder: str | os.PathLike) -> "Run":
@@ -38,7 +37,7 @@ class BucketRun(Run):
 
     def upload(self, name: str, text: str) -> None:
         """An upload appears whole or not at all, so it needs no draft."""
-        if jax.process_index() == 0:
+        if pods.is_first():
             with utm.explained(f"{self.folder / name} cannot be written"):
                 (self.folder / name).write_bytes(text.encode())
 
@@ -47,6 +46,9 @@ class BucketRun(Run):
         if name == "metrics.jsonl":
             self.lines = lines
         self.upload(name, "".join(lines))
+
+    def is_shared(self) -> bool:
+        return True
 
     def latest_step(self) -> int:
         with utm.explained(f"{self.folder} cannot be reached"):
@@ -57,14 +59,14 @@ class BucketRun(Run):
         if self.uploads.done():
             self.uploads.result()  # Raises whatever stopped them.
 
-    def keep_uploading(self, trainer: int, finished: threading.Event) -> None:
+    def keep_uploading(self, trainer: Record, finished: threading.Event) -> None:
         """In place of a lock, a trainer stops when it finds that another has claimed the folder."""
         uploaded = len(self.lines)
         last = False
         while not last:
             time.sleep(PAUSE)
             last = finished.is_set()
-            ours = self.read("config.json").get("trainer") == trainer
+            ours = self.read("trainer.json") == trainer
             require(ours, f"a command on another machine has taken over {self.folder}")
             if len(self.lines) != uploaded:
                 uploaded = len(self.lines)
@@ -72,7 +74,7 @@ class BucketRun(Run):
 
     @contextlib.contextmanager
     def saving(self, first_step: int) -> Iterator[Callable]:
-        trainer = self.read("config.json")["trainer"]
+        trainer = self.read("trainer.json")
         finished = threading.Event()
         with super().saving(first_step) as save, ThreadPoolExecutor(max_workers=1) as thread:
             self.uploads = thread.submit(self.keep_uploading, trainer, finished)

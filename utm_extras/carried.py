@@ -124,7 +124,7 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
         return utm.shard(puzzles.take(rows, axis=0, mode="clip"))
 
     slots = empty_slots(model, batch())
-    step = utm.compile_to_fit(until_one_stops.lower(model, batch(), slots, rows < count))
+    step = until_one_stops.lower(model, batch(), slots, rows < count).compile()
     started = time.perf_counter()
     scores: Record = {}
     with utm.progress(range(count)) as bar:

@@ -13,7 +13,7 @@ from utm import shrink as shrink_paper
 
 MAX_LENGTH = 2048  # Tokens in a sequence
 TESTING = ["stop_confidence", "test_noise"]
-HEADINGS = {"post_norm": "other models", "segments": "carried state", "init_from": "carrying on"}
+HEADINGS = {"post_norm": "other models", "segments": "carried state", "init_from": "more"}
 AUTHORS_FLAGS = {  # Those of utm-jax whose names are nothing like ours
     "--checkpoint_dir": "--run_dir",
     "--run_name": "--run_dir",
@@ -29,6 +29,7 @@ class Config(PaperConfig):
     """The paper's settings and the extras'. At their defaults, these change nothing."""
 
     data: str = flag(PaperConfig.data, "a Hub data set, a folder, a file, mini or demo")
+    run_dir: str = flag("", "a folder or gs:// path; by default named from the flags, in runs/")
     norm: str = flag("derf", "the block's normalisation", "rms", "layer")
     # Other models
     post_norm: bool = flag(False, "normalise after each residual sum, not before each branch")
@@ -48,8 +49,9 @@ class Config(PaperConfig):
     hints: bool = flag(False, "in training, show blanks their answers under fading noise")
     test_noise: float = flag(1.0, "std of the noise that takes the place of hints at test time")
     stop_confidence: float = flag(0.9, "a carried puzzle stops once every cell is this sure")
-    # Carrying on
+    # Carrying on, and pods
     init_from: str = flag("", "a run whose weights, and by default settings, this one starts from")
+    multihost: bool = flag(False, "join the other hosts of a pod, which run the same command")
 
     def __init__(self, **flags: Any) -> None:
         super().__init__(**flags)
@@ -72,7 +74,7 @@ class Config(PaperConfig):
         return {f.name: vars(self)[f.name] for f in fields if vars(self)[f.name] != f.default}
 
     def is_variant(self) -> bool:
-        return self.norm == "layer" or bool(self.extras().keys() - {"init_from"})
+        return self.norm == "layer" or bool(self.extras().keys() - {"init_from", "multihost"})
 
     def to_save(self) -> Record:
         """Leave out the flags that are not in use, so that utm.py alone opens the paper's runs."""

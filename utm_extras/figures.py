@@ -14,6 +14,7 @@ import utm
 from utm import BLANK, PAD
 from utm_extras import results
 from utm_extras.results import Result
+from utm_extras.scores import mean_attention
 
 if TYPE_CHECKING:  # matplotlib is optional.
     from matplotlib.axes import Axes
@@ -131,7 +132,7 @@ def plot_model(figure: Figure, run: utm.Run) -> None:
     guesses = guesses_by_loop(model, puzzles, 2 * depth)
     solved = ((guesses == puzzles[:, 1]) | (puzzles[:, 1] == PAD)).all(axis=2)  # (loops, B)
     few = max(1, PAIRS_AT_ONCE // test.shape[2] ** 2)
-    attention = np.array(utm.mean_attention(model, puzzles[:few, 0]))
+    attention = np.array(mean_attention(model, puzzles[:few, 0]))
 
     heads = 3.3 * math.ceil(len(attention) / HEADS_IN_A_ROW)
     heights = [2.6, 2.8 if model.task.sudoku else 0.01, heads or 0.01]

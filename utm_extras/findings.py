@@ -83,7 +83,7 @@ def plot_trap(halts: Axes, gradients: Axes, sweep: Sweep) -> None:
         plot_curves(halts, runs, "mean_halt", colour, label)
         plot_curves(gradients, runs, "router_grad_norm", colour, f"bias {bias:+g}")
     halts.plot([], [], " ", label="paper, T = 8: 57% at -3, 5% at 0")
-    halts.set(title="2. The router trap", ylabel="mean halt", ylim=(0, None))
+    halts.set(title="2. The router trap", ylabel="mean halt", ylim=(-1, None))
     gradients.set(title="2. The router's gradient", ylabel="norm", yscale="log")
 
 

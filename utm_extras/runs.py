@@ -1,17 +1,19 @@
-"""Conveniences for carrying on: older folders, --init_from, and compiled programs that are kept."""
+"""Conveniences for starting a run: its settings, its folder, its weights and its program."""
 
 import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import TracebackType
 
 import jax
 import jax.numpy as jnp
+import psutil
 
 import utm
 from utm import Data, Record, Settings, TrainState, require
-from utm import configure as configure_paper
+from utm import compile_step as compile_any_step
 from utm import find_run as name_run
 from utm import first_state as random_state
 from utm import start_jax as find_devices
@@ -27,17 +29,28 @@ def unless_from_a_failed_save(
         sys.__excepthook__(kind, error, trace)
 
 
-def start_jax(multihost: bool) -> None:
+def start_jax() -> None:
     """Keep compiled programs for the next start, unless JAX has been told where to already.
     Not on a pod: hosts can hang when only some of them find a program in their cache."""
-    in_pod = multihost or jax.distributed.is_initialized()
-    if not in_pod and not jax.config.values["jax_compilation_cache_dir"]:
+    if not jax.distributed.is_initialized() and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         warnings.filterwarnings("ignore", "Error reading persistent")  # It is compiled again.
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = unless_from_a_failed_save
-    find_devices(multihost)
+    find_devices()
+
+
+def compile_step(config: Config, data: Data, steps: int) -> tuple[TrainState, Callable]:
+    """Refuse a step that cannot fit a device, before a CPU's host is driven out of memory."""
+    shapes, step = compile_any_step(config, data, steps)
+    usage = step.memory_analysis()  # type: ignore[attr-defined]
+    needed = usage.argument_size_in_bytes + usage.temp_size_in_bytes if usage else 0
+    device = jax.local_devices()[0].memory_stats() or {}
+    limit = device.get("bytes_limit", psutil.virtual_memory().total)
+    sizes = f"a step needs {needed / 2**30:.1f} GiB on a device with {limit / 2**30:.1f}"
+    require(needed <= limit, f"{sizes}: lower --batch_size")
+    return shapes, step
 
 
 def find_run(settings: Settings) -> utm.Run:
@@ -54,9 +67,13 @@ def find_run(settings: Settings) -> utm.Run:
 
 
 def configure(flags: Record) -> utm.Config:
-    """Without a preset, --init_from brings that run's settings, and the flags change them."""
+    """A run folder alone brings its own settings. So does --init_from, unless a preset is named."""
+    alone = flags.get("run_dir") and set(flags) <= {*utm.RUNNING, *utm.TESTING}
+    if alone and utm.Run(flags["run_dir"]).read("config.json"):
+        saved = utm.Run(flags["run_dir"]).settings().config
+        return utm.Config(**vars(saved) | {"multihost": False} | flags)
     if not flags.get("init_from"):
-        return configure_paper(flags)
+        return utm.Config(**flags)
     source = utm.Run(flags["init_from"])
     flags = flags | {"init_from": str(source.folder)}
     if "preset" in flags:

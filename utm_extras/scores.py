@@ -1,13 +1,15 @@
-"""Testing the extras' models, and what their data adds to a result."""
+"""Testing the extras' models, and what their data and attention add to a result."""
 
 import itertools
 import math
 
 import jax
 import numpy as np
+from jax import Array
 
 import utm
 from utm import PAD, Data, Record
+from utm import monitor as paper_monitor
 from utm import predict as paper_predict
 from utm import tally as paper_tally
 from utm_extras import carried
@@ -58,3 +60,22 @@ def tally(scores: Record, data: Data) -> Record:
     if "seen" in data.notes:
         result["also_in_training"] = int(data.notes["seen"][:count].sum())
     return result
+
+
+@jax.jit
+def mean_attention(model: utm.Model, questions: Array) -> Array:
+    _, trace = model.ponder(questions, model.config.max_ponder_steps, trace=True)
+    return trace["attention"].mean(axis=0)  # (H, N, N)
+
+
+def monitor(model: utm.Model, data: Data) -> Record:
+    """The periodic evaluation, with the share of each head's attention to and from memory."""
+    record = paper_monitor(model, data)
+    T = model.config.memory_tokens
+    if T:
+        attention = np.array(mean_attention(model, data.test[:8, 0]))
+        parts = {"memory": slice(T), "cell": slice(T, None)}
+        for reader, read in itertools.product(parts, parts):
+            quadrant = attention[:, parts[reader], parts[read]]
+            record[f"{reader}_to_{read}"] = quadrant.sum(axis=2).mean(axis=1).tolist()
+    return record

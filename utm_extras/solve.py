@@ -7,12 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 import utm
 from utm import BLANK, FIRST_DIGIT, Record, Task, require
-from utm_extras import retest, strings, sudoku
+from utm_extras import pods, retest, strings, sudoku
 from utm_extras.puzzles import read_puzzles
 from utm_extras.tables import Row, decode
 
@@ -98,11 +97,11 @@ def command(words: list[str]) -> Record:
     parser = argparse.ArgumentParser("utm solve", description="Answer puzzles with a trained run.")
     parser.add_argument("run_dir")
     parser.add_argument("puzzles", help="a puzzle, a file of them, or - for standard input")
-    only = {*utm.TESTING, "batch_size", "dtype", "multihost"} - {"test_puzzles"}
+    only = {*utm.TESTING, *utm.LOADING} - {"test_puzzles"}
     solutions = solve(**utm.parse(parser, words, only))
     show = draw if sys.stdout.isatty() else one_line
     try:
-        if jax.process_index() == 0:
+        if pods.is_first():
             print("\n".join(map(show, solutions)), flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

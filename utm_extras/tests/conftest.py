@@ -9,7 +9,8 @@ from test_utm import PUZZLES, TINY, caches, configure, own_folder, text, trained
 
 ROWS = [f"{text(question)},{text(answer)}" for question, answer in PUZZLES]
 CARRIED = "--preset laptop --hidden_size 8 --layers 1 --max_ponder_steps 2 --batch_size 4 --pool 3"
-CARRIED += " --forward_only_loops 1 --segments 3 --test_loops 6 --test_puzzles 6 --steps 40 --warmup_steps 5"
+CARRIED += " --forward_only_loops 1 --segments 3 --test_loops 6 --test_puzzles 6"
+CARRIED += " --steps 40 --warmup_steps 5"
 CARRIED += " --log_interval 4 --checkpoint_interval 10 --eval_interval 20 --eval_puzzles 6"
 
 

@@ -13,7 +13,7 @@ from utm_extras import buckets
 def bucket(tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "PAUSE", 0.05)
     run = buckets.BucketRun(tmp_path)
-    run.write("config.json", {"trainer": 1})
+    run.sign()
     run.write("metrics.jsonl", {"step": 1}, {"step": 9})
     return run
 
@@ -45,7 +45,7 @@ def test_logging_never_uploads_and_the_background_loses_no_line(bucket, monkeypa
 def test_a_trainer_stops_once_another_has_claimed_the_folder(bucket):
     with pytest.raises(ValueError, match="has taken over"), bucket.saving(first_step=1):
         other = buckets.BucketRun(bucket.folder)
-        utm.Run(bucket.folder).write("config.json", {"trainer": 2})
+        utm.Run(bucket.folder).sign()
         for _ in range(1000):
             bucket.log({"step": 2})
             time.sleep(0.05)

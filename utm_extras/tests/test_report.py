@@ -141,7 +141,7 @@ if [[ ${{*: -2:1}} == --run_dir ]]; then cp -r {trained} "${{*: -1}}"; fi
 @pytest.mark.parametrize(
     "name, count",
     [
-        ("findings", 39),
+        ("findings", 45),
         ("controls", 20),
         ("memory", 15),
         ("trap", 9),

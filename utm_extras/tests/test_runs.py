@@ -1,10 +1,12 @@
 """Run folders: those of earlier releases, --init_from, and the ways in."""
 
+import argparse
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from conftest import ROWS, write_csv
 
@@ -103,3 +105,14 @@ def test_pasted_with_the_extras_a_second_paste_is_the_one_in_force(trained):
     assert "already finished" in first
     assert figures.count("image/png") == 2
     assert "has been edited" in edited
+
+
+def test_a_step_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: argparse.Namespace(total=1000))
+    assert "GiB on a device with 0.0: lower --batch_size" in refusal(RUN)
+
+
+def test_the_log_has_each_heads_attention_to_memory(trained):
+    last = utm.Run(trained).history()[-1]
+    close(np.add(last["cell_to_memory"], last["cell_to_cell"]), [1, 1])
+    assert max(last["cell_to_memory"]) < 0.5  # Two of the 83 tokens are memory.
