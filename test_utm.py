@@ -892,8 +892,8 @@ def test_utm_py_alone_says_what_to_install(flags):
     assert "pip install" in printed
 
 
-def readme_code(marker):
-    blocks = (HERE / "README.md").read_text().split("```python\n")[1:]
+def documented_code(page, marker):
+    blocks = (HERE / page).read_text().split("```python\n")[1:]
     [code] = [block.split("```")[0] for block in blocks if marker in block.split("```")[0]]
     return code
 
@@ -918,7 +918,7 @@ def test_pasted_alone_into_a_notebook():
         f"import sys\n{ALONE}\n%matplotlib inline",
         cell,
         cell,
-        readme_code("imshow"),
+        documented_code("README.md", "imshow"),
         cell.replace("jax.lax.erf(", "jnp.tanh("),
         pasted("--num_heads 7"),
         "print(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL, result['steps'])",

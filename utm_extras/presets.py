@@ -39,7 +39,7 @@ LAPTOP: Record = {  # Sudoku-Extreme on two CPU cores
     "candidates": True,
     "positions": "houses",
     "hints": True,
-    "test_noise": 0.5,
+    "test_noise": 0.75,
     "hidden_size": 32,
     "num_heads": 2,  # Candidates have none, but this keeps their width a multiple of 4.
     "layers": 2,

@@ -16,6 +16,7 @@ from test_utm import (
     RUN,
     close,
     command,
+    documented_code,
     finish,
     launch,
     notebook,
@@ -84,10 +85,10 @@ def test_the_script_is_not_imported_a_second_time():
 
 
 def test_the_tensorboard_recipe(trained):
-    [code] = [b for b in (HERE / "docs/usage.md").read_text().split("```") if "tensorboardX" in b]
+    code = documented_code("docs/usage.md", "SummaryWriter")
     shutil.copytree(trained, "run", ignore=shutil.ignore_patterns("40"))
     names = {"utm": utm, "config": utm.Run("run").settings().config}
-    exec(code.removeprefix("python"), names)
+    exec(code, names)
     [events] = Path().glob("**/events.out.tfevents.*")
     assert events.read_bytes().count(b"eval_exact_match") == 1
     assert events.read_bytes().count(b"router_grad_norm") == 3
