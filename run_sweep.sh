@@ -122,7 +122,8 @@ print("", label, *(f"{x:.1f}" for x in cells), peak or "", seconds, "", sep=" | 
 case $sweep in
   findings | controls) # On the mini preset. They set T themselves, so only SEEDS narrows them.
     unset MEMORY_TOKENS
-    flags=(--preset mini ${flags[@]+"${flags[@]}"})
+    # A short run, which ends before the slower learners have caught up.
+    flags=(--preset mini --steps 900 ${flags[@]+"${flags[@]}"})
     memory=$(setting memory_tokens) && steps=$(setting steps) || exit 1
     if [[ $sweep == findings ]]; then
       report_flags=(--findings)

@@ -66,7 +66,7 @@ PRESETS: dict[str, Record] = {
         "num_heads": 2,
         "max_ponder_steps": 8,
         "batch_size": 16,
-        "steps": 900,
+        "steps": 1500,
         "lr": 4e-3,
         "warmup_steps": 300,
         "log_interval": 10,
@@ -277,8 +277,8 @@ def batches(config: Config, data: Data, first_step: int) -> Iterator[np.ndarray]
 # cell must know its row and box, and its distance from a memory token is its absolute position.
 # One memory token is then enough, and so is --cell_embedding with none (docs/experiments.md).
 #
-# Try it: python utm.py --preset mini --memory_tokens 0
-# It solves far fewer puzzles than the 98% with memory, though with twice the steps it catches up.
+# Try it: python utm.py --preset mini --steps 900 --memory_tokens 0
+# It solves far fewer puzzles than with memory, though with twice the steps it catches up.
 
 
 def normal(rngs: nnx.Rngs, *shape: int, std: float) -> nnx.Param:
@@ -442,7 +442,7 @@ class Layer(nnx.Module):
 # loops. Later loops then get no gradient, so they stay useless, so the router never asks for
 # them. With b = -3, p is near 0.05: training starts at full depth and can shorten it later.
 #
-# Try it: python utm.py --preset mini --router_init_bias 1 --seed 123
+# Try it: python utm.py --preset mini --steps 900 --router_init_bias 1 --seed 123
 # The mean halt stays near 2 and almost nothing is solved. Some other seeds escape the trap.
 
 EPSILON = 0.05
@@ -584,7 +584,7 @@ def summarise(scores: Record) -> Record:
 # is how the cost reaches the router. Lambda warms up, or the router would learn to halt before
 # the later loops had learned anything worth waiting for.
 #
-# Try it: python utm.py --preset mini --ponder_lambda 0.01 --lambda_warmup_steps 900
+# Try it: python utm.py --preset mini --steps 900 --ponder_lambda 0.01 --lambda_warmup_steps 900
 # It solves about as many puzzles as without the cost, in five loops where that takes eight.
 
 
