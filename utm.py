@@ -156,6 +156,7 @@ class Task(NamedTuple):
     padded: bool = False
     alphabet: str = "123456789"  # The characters of tokens 2, 3, ...
     blanks: int | None = None  # How many follow a question, to make room for a longer answer
+    identifiers: int = 0  # How many tasks a question's first token can name, as in ARC
 
 
 class Data(NamedTuple):
@@ -322,7 +323,8 @@ def rotate(x: Array, angles: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-class Context(NamedTuple):
+@dataclasses.dataclass
+class Context:
     """What stays the same from loop to loop."""
 
     x: Array  # (B, N, D) the embedded puzzle

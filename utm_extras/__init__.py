@@ -1,10 +1,10 @@
 """All that is not the paper. Use it through `python utm.py` and `import utm`.
 
     settings   config, presets
-    models     variants, houses, carried, candidates
-    training   pool, runs, pods, buckets
+    models     variants, blocks, positions, houses, carried, candidates
+    training   loss, pool, arc, runs, pods, buckets, migration
     data       data, tables, sudoku, strings, arrays, retest
-    commands   solve, puzzles, scores, results, report, figures, findings
+    commands   solve, puzzles, scores, votes, results, report, figures, findings
 
 seams.py lists the names of utm.py that these replace.
 """

@@ -17,12 +17,12 @@ from etils import epath
 
 import utm
 from utm import Record, require
-from utm_extras import pods
+from utm_extras import migration, pods
 
 PAUSE = 2.0  # Seconds between uploads of the metrics
 
 
-class Run(pods.Run):
+class Run(migration.Run):
     """Any run folder. One in a bucket is a BucketRun."""
 
     def __new__(cls, folder: str | os.PathLike) -> "Run":

@@ -1,8 +1,9 @@
 """A model that carries its state from one segment of K loops to the next (HRM, TRM, URM).
 
 In training a segment is one optimiser step (see pool.py), so the model learns to think for far
-longer than it backpropagates. At test time it runs segment after segment, until its least sure
-cell is sure enough. Neither the answer nor a rule of Sudoku has any part in that.
+longer than it backpropagates. At test time it runs segment after segment, until it is sure
+enough. That is judged by its least sure cell, or by URM's halting head, which learns whether the
+whole answer is right. Neither the answer nor a rule of Sudoku has any part in stopping.
 
 Hints (Drozdova et al.). In training each blank's input also gets its answer under noise:
 
@@ -18,11 +19,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 import utm
-from utm import FIRST_DIGIT, PAD, Arrays, Record, Thought, Value
+from utm import FIRST_DIGIT, PAD, Arrays, Record, Task, Thought, Value
 from utm_extras import variants
+from utm_extras.config import Config
+
+HALTING_BIAS = -5.0  # A new halting head never halts.
 
 
 def choose(which: Array, these: Value, others: Value) -> Value:
@@ -43,6 +48,14 @@ def noise_hint(age: Array, digits: int) -> Array:
 
 
 class Model(variants.Model):
+    def __init__(self, config: Config, task: Task, rngs: nnx.Rngs) -> None:
+        super().__init__(config, task, rngs)
+        if config.halting_head:
+            zeros = nnx.initializers.zeros
+            bias = nnx.initializers.constant(HALTING_BIAS)
+            D = config.hidden_size
+            self.halting_head = nnx.Linear(D, 1, kernel_init=zeros, bias_init=bias, rngs=rngs)
+
     def plan(self, limit: int = 0) -> tuple[int, int]:
         """The most segments at test time, and the loops in each."""
         K = self.config.max_ponder_steps
@@ -61,10 +74,21 @@ class Model(variants.Model):
         new, report = self.ponder(questions, loops, trace, h, hint)
         return new._replace(steps=new.steps + old.steps * (age[:, None] > 0)), report
 
-    def is_sure(self, questions: Array, thought: Thought) -> Array:
+    def halting_logit(self, thought: Thought) -> Array:
+        """(B,), from the first token's state. In ARC that is the puzzle embedding's."""
+        return self.halting_head(thought.h[:, 0])[:, 0]
+
+    def confidence(self, questions: Array, thought: Thought) -> Array:
+        if self.config.halting_head:
+            return jax.nn.sigmoid(self.halting_logit(thought))
         likeliest = jax.nn.softmax(thought.logits).max(axis=-1)  # (B, L)
-        least = likeliest.min(axis=1, where=questions != PAD, initial=1)
-        return least >= self.config.stop_confidence
+        counted = questions != PAD
+        if self.task.identifiers:
+            counted = counted.at[:, 0].set(False)
+        return likeliest.min(axis=1, where=counted, initial=1)
+
+    def is_sure(self, questions: Array, thought: Thought) -> Array:
+        return self.confidence(questions, thought) >= self.config.stop_confidence
 
     def __call__(self, questions: Array, loops: int = 0) -> tuple[Thought, Arrays]:
         """Each puzzle's Thought from when it became sure, and a trace of every loop."""
@@ -111,7 +135,9 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
 
     slots = Slots(slots.thought, jnp.where(slots.done, 0, slots.age), jnp.zeros_like(live))
     slots = jax.lax.while_loop(lambda slots: ~slots.done.any(), advance, slots)
-    outputs = (slots, (slots.done, utm.outcome(slots.thought, puzzles)))
+    outcome = utm.outcome(slots.thought, puzzles)
+    outcome["confidence"] = model.confidence(questions, slots.thought)
+    outputs = (slots, (slots.done, outcome))
     return jax.lax.with_sharding_constraint(outputs, (utm.sharding("data"), utm.sharding()))
 
 

@@ -111,7 +111,7 @@ def load_data(config: Config) -> Data:
         splits = (tables.read_hub(source, split) for split in ("train", "test"))
         return cached(source.replace("/", "-"), lambda: load_rows(source, *splits))
     if path.is_dir() and (path / "train").is_dir():
-        return note_overlap(arrays.load_arrays(path))
+        return note_overlap(arrays.load_arrays(path, config.plain_rows))
     files = csv_files(path)
     require(files[0].name != "test.csv", f"{source} has a test set, but nothing to train on")
     content = "-".join(f"{zlib.crc32(file.read_bytes()):x}" for file in files)

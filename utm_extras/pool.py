@@ -16,8 +16,10 @@ from utm import initial_state as paper_state
 from utm import train_step as paper_step
 from utm_extras import carried
 from utm_extras.config import Config
+from utm_extras.loss import is_solved
 
 SOLVED_LEAVE = 0.75  # The other solved puzzles stay, so that the model learns to hold still.
+EXPLORATION = 0.1  # How often a halting head may be overruled, so that it meets later segments
 STAY_RANGE = (0.4, 1.6)  # With hints a stay is drawn in advance, as a multiple of --segments.
 
 
@@ -27,6 +29,7 @@ class Pool(NamedTuple):
     stays: Array  # (R, B) whether the slot is taken
     t: Any = None  # (R, B) with hints: the share of its stay that a puzzle has had,
     pace: Any = None  # (R, B) and the share that one segment is
+    age: Any = None  # (R, B) with a halting head: the segments that a puzzle has had
 
 
 def initial_state(config: Config, data: Data, steps: int) -> TrainState:
@@ -37,13 +40,16 @@ def initial_state(config: Config, data: Data, steps: int) -> TrainState:
     puzzles = jnp.zeros((*slots, *data.train.shape[1:]), data.train.dtype)
     h = jnp.zeros_like(jax.vmap(state.model.embedding)(puzzles[:, :, 0]))
     clock = jnp.zeros(slots) if config.hints else None
-    return state._replace(pool=Pool(puzzles, h, jnp.zeros(slots, bool), t=clock, pace=clock))
+    age = jnp.zeros(slots, int) if config.halting_head else None
+    return state._replace(pool=Pool(puzzles, h, jnp.zeros(slots, bool), clock, clock, age))
 
 
 def newcomers(config: Config, puzzles: Array, like: Pool, step: Array, key: Array) -> Pool:
     """A batch of puzzles at the start of their stays."""
     B = len(puzzles)
     new = Pool(utm.augment_batch(config, puzzles, step), jnp.zeros_like(like.h), like.stays)
+    if config.halting_head:
+        return new._replace(age=jnp.zeros(B, int))
     if not config.hints:
         return new
     stay_key, start_key = jax.random.split(key)
@@ -59,6 +65,16 @@ def depart(config: Config, batch: Pool, solved: Array, key: Array) -> Pool:
         return batch._replace(stays=luck > jnp.where(solved, SOLVED_LEAVE, 1 / config.segments))
     t = batch.t + batch.pace
     return batch._replace(t=t, stays=(t < 1) & ~(solved & (luck < SOLVED_LEAVE)))
+
+
+def depart_by_head(config: Config, batch: Pool, halting_logit: Array, key: Array) -> Pool:
+    """URM's rule: leave once the head believes the answer, or after the last segment."""
+    explore_key, until_key = jax.random.split(key)
+    age = batch.age + 1
+    explores = jax.random.bernoulli(explore_key, EXPLORATION, age.shape)
+    until = jax.random.randint(until_key, age.shape, 2, config.segments + 1)
+    goes_on = (halting_logit <= 0) | (explores & (age < until))
+    return batch._replace(age=age, stays=goes_on & (age < config.segments))
 
 
 def train_step(state: TrainState, puzzles: Array, steps: int) -> tuple[TrainState, Arrays]:
@@ -81,8 +97,10 @@ def train_step(state: TrainState, puzzles: Array, steps: int) -> tuple[TrainStat
         hint = carried.training_hint(hint_key, batch.puzzles[:, 1], batch.t, digits)
     state, metrics, thought = utm.learn(state, batch.puzzles, steps, h=batch.h, hint=hint)
 
-    scores = utm.score(thought, batch.puzzles)
-    solved = scores["correct"] == scores["cells"]
-    batch = depart(config, batch._replace(h=thought.h), solved, leave_key)
+    batch = batch._replace(h=thought.h)
+    if config.halting_head:
+        batch = depart_by_head(config, batch, model.halting_logit(thought), leave_key)
+    else:
+        batch = depart(config, batch, is_solved(thought, batch.puzzles), leave_key)
     pool = jax.tree.map(lambda whole, part: whole.at[turn].set(part), state.pool, batch)
     return state._replace(pool=pool), metrics

@@ -60,6 +60,8 @@ def test_data(run: utm.Run, source: str | None = None) -> Data:
         if utm.checksum(data) == saved.data:  # The run's own data, in a new place
             return data
 
+    own_only = f"{source} is not this run's data, and its puzzle embedding knows no other"
+    require(not saved.task.identifiers, own_only)
     path = epath.Path(source).expanduser()
     is_local = source not in GENERATED and path.exists()
     if is_local and saved.task != strings.BYTES and not (path / "train").is_dir():

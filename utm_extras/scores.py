@@ -12,7 +12,7 @@ from utm import PAD, Data, Record
 from utm import monitor as paper_monitor
 from utm import predict as paper_predict
 from utm import tally as paper_tally
-from utm_extras import carried
+from utm_extras import carried, votes
 from utm_extras.strings import BYTES
 
 RATING_BANDS = [0, 1, 10, 30, 100, math.inf]
@@ -53,10 +53,15 @@ def tally(scores: Record, data: Data) -> Record:
     solved = scores["correct"] == scores["cells"]
     count = len(solved)
     if data.task == BYTES:
-        return result | {"bits_per_byte": result["loss"] / math.log(2)}
+        bigram = float(data.notes["bigram_bits"][:count].sum() / scores["cells"].sum())
+        return result | {"bits_per_byte": result["loss"] / math.log(2), "bigram_bits": bigram}
     result["by_loops"] = by_loops(solved, scores["halts"].max(axis=1))
     if np.isfinite(data.notes.get("rating", np.nan)).any():
         result["by_rating"] = by_rating(solved, data.notes["rating"][:count])
+    if "name" in data.notes:  # ARC. The first token is the identifier, and the rest the canvas.
+        confidence = scores.get("confidence", np.zeros(count))
+        canvases = data.test[:count, :, 1:]
+        result |= votes.pass_at_k(data.notes["name"], canvases, scores["guess"][:, 1:], confidence)
     if "seen" in data.notes:
         result["also_in_training"] = int(data.notes["seen"][:count].sum())
     return result

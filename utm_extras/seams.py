@@ -8,11 +8,13 @@ import utm
 from utm import Task
 from utm import make_model as paper_model
 from utm_extras import (
+    arc,
     buckets,
     candidates,
     carried,
     config,
     data,
+    loss,
     pods,
     pool,
     presets,
@@ -32,7 +34,7 @@ def make_model(settings: config.Config, task: Task) -> utm.Model:
         return candidates.Model(settings, task, rngs)
     if settings.segments > 1:
         return carried.Model(settings, task, rngs)
-    if settings.is_variant() or task.padded:
+    if settings.is_variant() or task.padded or task.identifiers:
         return variants.Model(settings, task, rngs)
     return paper_model(settings, task)
 
@@ -42,7 +44,7 @@ OVERRIDES = {
     "Config": config.Config,
     "PRESETS": utm.PRESETS | presets.PRESETS,
     "TESTING": [*utm.TESTING, *config.TESTING],
-    "RUNNING": [*utm.RUNNING, "multihost"],
+    "RUNNING": [*utm.RUNNING, "multihost", "plain_rows"],  # The data's checksum covers the last.
     "LOADING": [*utm.LOADING, "multihost"],
     "HEADINGS": utm.HEADINGS | config.HEADINGS,
     "check_use": config.check_use,
@@ -52,8 +54,11 @@ OVERRIDES = {
     "load_data": data.load_data,
     "prepare": data.prepare,
     "test_data": retest.test_data,
+    "batches": arc.batches,
     # The model, its step and its test
     "make_model": make_model,
+    "loss_fn": loss.loss_fn,
+    "make_optimizer": arc.make_optimizer,
     "initial_state": pool.initial_state,
     "train_step": pool.train_step,
     "predict": scores.predict,
@@ -61,6 +66,7 @@ OVERRIDES = {
     "monitor": scores.monitor,
     # Runs
     "Run": buckets.Run,
+    "fingerprint": arc.fingerprint,
     "start_jax": runs.start_jax,
     "find_run": runs.find_run,
     "configure": runs.configure,

@@ -9,7 +9,20 @@ import pytest
 from conftest import write_csv
 
 import utm
-from test_utm import PUZZLES, TINY, close, configure, edit, forward, gradient, small, trace_step
+from test_utm import (
+    PUZZLES,
+    TINY,
+    close,
+    command,
+    configure,
+    documented_code,
+    edit,
+    forward,
+    gradient,
+    refusal,
+    small,
+    trace_step,
+)
 from utm_extras import strings, variants
 
 X = np.random.default_rng(0).normal(size=(2, 5, 16)).astype("float32")
@@ -56,6 +69,51 @@ def test_sinusoids_of_the_position_and_the_loop_replace_rope():
     assert not context.angles.any()
 
 
+def test_positions_count_from_the_offset_and_from_both_ends_of_each_row():
+    model = small(positions="both_ends", hidden_size=4, memory_tokens=0)
+    signal = model.context(np.array([[5, 6, 7], [5, 6, 0]]), offsets=np.array([0, 10])).signal
+    close(signal[0, :, ::2], np.sin([[0, 2], [1, 1], [2, 0]]))
+    close(signal[1, :2, ::2], np.sin([[10, 11], [11, 10]]))
+
+
+def test_offsets_are_drawn_for_each_row_and_step_in_training_only():
+    model = small(positions="sinusoid", position_offsets=50)
+    twins = PUZZLES[[0, 0], :, :9]
+    logits = jax.jit(lambda step: utm.loss_fn(model, twins, step)[1][1].logits)
+    assert np.abs(logits(0)[0] - logits(0)[1]).max() > 0.01
+    assert np.abs(logits(0) - logits(1)).max() > 0.01
+    without = small(positions="sinusoid")
+    close(forward(model, twins[:, 0])[0].logits, forward(without, twins[:, 0])[0].logits)
+
+
+def test_ut_carries_reversal_over_to_twice_the_length():
+    exec(documented_code("docs/experiments.md", "addition"), {})
+    flags = f"--preset ut {TINY} --memory_tokens 0 --hidden_size 64"
+    flags += " --batch_size 32 --steps 600 --lr 3e-3 --warmup_steps 100 --data reverse"
+    folder = command(flags)["run_dir"]
+    longer = command(f"eval {folder} --data reverse/40.csv --test_puzzles 64")
+    assert longer["cell_accuracy"] > 0.9
+
+
+def test_shared_keys_and_values_are_full_attention_with_copied_weights():
+    shared = small(num_heads=4, kv_heads=2)
+    copied = utm.named(shared)
+    for name in ("layers.0.attention.key", "layers.0.attention.value"):
+        assert copied[name].shape == (16, 8)
+        copied[name] = copied[name].reshape(16, 2, 4)[:, [0, 0, 1, 1]].reshape(16, 16)
+    full = edit(small(num_heads=4), copied)
+    close(forward(shared, PUZZLES[:1, 0])[0].logits, forward(full, PUZZLES[:1, 0])[0].logits)
+    assert "must divide" in refusal("--kv_heads 3")
+
+
+def test_tied_embeddings_read_the_output():
+    model = small(tie_embeddings=True, disable_act=True, memory_tokens=0)
+    thought, _ = forward(model, PUZZLES[:1, 0])
+    normalised = thought.h / np.sqrt((thought.h**2).mean(-1, keepdims=True))
+    close(thought.logits, normalised @ model.embedding.token[...].T)
+    assert "head.kernel" not in utm.named(model)
+
+
 def test_grid_rope_follows_row_column_and_box():
     angles = small(positions="grid").context(PUZZLES[:1, 0]).angles
     cell = 2 + 9 * 4 + 7  # After two memory tokens: row 4, column 7, box 5
@@ -84,7 +142,7 @@ def test_blind_memory_tells_no_position_and_leaves_rope_between_cells():
     context = small().context(PUZZLES[:1, 0, :3])
     _, seeing = small().layers[0].attention(X[:1], context)
     _, blind = small(blind_memory=True).layers[0].attention(X[:1], context)
-    _, unturned = small().layers[0].attention(X[:1], context._replace(angles=0 * context.angles))
+    _, unturned = small().layers[0].attention(X[:1], utm.Context(context.x, 0 * context.angles))
     close(blind[:, :2], unturned[:, :2])
     close(blind[:, 2:, 0] / blind[:, 2:, 1], unturned[:, 2:, 0] / unturned[:, 2:, 1])
     close(blind[:, 2:, 3] / blind[:, 2:, 4], seeing[:, 2:, 3] / seeing[:, 2:, 4])
@@ -187,3 +245,4 @@ def test_the_language_model_learns_what_the_last_byte_cannot_tell():
     result = utm.train(configure(f"--preset lm {LEARN} --data a.txt --context 16"))
     assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
     assert result["bits_per_byte"] < 0.25
+    assert result["bigram_bits"] == pytest.approx(0.5, abs=0.02)

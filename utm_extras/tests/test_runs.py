@@ -26,7 +26,9 @@ from test_utm import (
 )
 
 EARLIER = [("run-format-1", name) for name in ("paper", "unfinished", "fast", "urm", "ut", "lm")]
-EARLIER += [("run-format-2", name) for name in ("paper", "laptop")]
+EARLIER += [("run-format-1", "arc")]
+CHANGED_PRESETS = ["fast", "urm", "ut", "lm", "arc"]  # See the changelog.
+EARLIER += [("run-format-2", name) for name in ("paper", "laptop", "arc")]
 
 
 @pytest.mark.parametrize("archive, name", EARLIER)
@@ -41,7 +43,7 @@ def test_an_earlier_run_evaluates_to_its_figures_and_is_carried_on(archive, name
     scored = command(f"eval {folder}")
     close(scored["loss"], saved["test_loss"])
     close(scored["cell_accuracy"], saved["cell_accuracy"])
-    same_command = f"--run_dir {folder}" if name == "fast" else saved["flags"]  # See the changelog.
+    same_command = f"--run_dir {folder}" if name in CHANGED_PRESETS else saved["flags"]
     assert command(same_command)["run_dir"] == str(folder.resolve())
     close([line["loss"] for line in utm.Run(folder).history()], saved["training_loss"])
 
