@@ -794,6 +794,8 @@ def test_reformatted_and_torn_files(trained):
     Path("run/metrics.jsonl").write_text(metrics[:-20])
     assert run.settings().config.steps == 40
     assert run.history()[-1]["step"] == 36
+    Path("run/metrics.jsonl").write_text(metrics.strip())
+    assert run.history()[-1]["step"] == 40
 
     Path("run/metrics.jsonl").write_text(metrics[20:])
     with pytest.raises(ValueError, match="metrics.jsonl cannot be read"):

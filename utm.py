@@ -1018,8 +1018,9 @@ class Run:
         """The whole lines of metrics.jsonl."""
         path = self.folder / "metrics.jsonl"
         with explained(f"{path} cannot be read"):
-            lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-            return [json.loads(line) for line in lines if line.strip()]
+            text = path.read_bytes() if path.exists() else b""
+            end = 1 + max(text.rfind(b"}"), text.rfind(b"\n"))
+            return [json.loads(line) for line in text[:end].splitlines() if line.strip()]
 
     def write(self, name: str, *records: Record) -> None:
         """Write a draft, which takes the file's place in one move."""

@@ -238,3 +238,8 @@ def test_users_folders():
     assert load(cases / "rating-named-difficulty").notes["rating"][:2].tolist() == [2.2, 3.3]
     with pytest.raises(ValueError, match="train row 0: a digit is repeated.*the answer has blanks"):
         load(cases / "npy-blank-relabelled")
+
+
+def test_sudoku_that_a_spreadsheet_turned_into_decimals_is_not_taken_for_strings(tmp_path):
+    with pytest.raises(ValueError, match="line 2: a Sudoku must have 81 cells"):
+        load(write_csv(tmp_path, [f"{row}.0" for row in ROWS]))
