@@ -105,12 +105,13 @@ def check_use(config: Config, given: Collection[str]) -> None:
     check_paper_use(config, given)
     carries = config.segments > 1
     has_rope = config.positions in ("rope", "grid")
+    offsets_count = config.positions in SINUSOIDS or not config.position_offsets
     needs = {
         "pool": (carries, "--segments above 1"),
         "state_noise": (carries, "--segments above 1"),
         "stop_confidence": (carries, "--segments above 1"),
         "halting_head": (carries or not config.halting_head, "--segments above 1"),
-        "position_offsets": (config.positions in SINUSOIDS, "--positions sinusoid or both_ends"),
+        "position_offsets": (offsets_count, "--positions sinusoid or both_ends"),
         "qk_norm": (not config.candidates, "--no-candidates"),
         "test_noise": (config.hints, "--hints"),
         "context": (config.causal, "--causal"),

@@ -87,7 +87,7 @@ def test_offsets_are_drawn_for_each_row_and_step_in_training_only():
 
 
 def test_ut_carries_reversal_over_to_twice_the_length():
-    exec(documented_code("docs/experiments.md", "addition"), {})
+    exec(documented_code("docs/related.md", "addition"), {})
     flags = f"--preset ut {TINY} --memory_tokens 0 --hidden_size 64"
     flags += " --batch_size 32 --steps 600 --lr 3e-3 --warmup_steps 100 --data reverse"
     folder = command(flags)["run_dir"]

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -27,7 +28,13 @@ from test_utm import (
 
 EARLIER = [("run-format-1", name) for name in ("paper", "unfinished", "fast", "urm", "ut", "lm")]
 EARLIER += [("run-format-1", "arc")]
-CHANGED_PRESETS = ["fast", "urm", "ut", "lm", "arc"]  # See the changelog.
+UPGRADES = {  # What the changelog says to add to the earlier command
+    "urm": "--qk_norm --no-halting_head",
+    "arc": "--qk_norm --no-halting_head --plain_rows",
+    "ut": "--positions sinusoid --position_offsets 0",
+    "lm": "--kv_heads 0 --no-tie_embeddings",
+    "fast": re.findall(r"`(--no-candidates .*?)`", (HERE / "docs/changelog.md").read_text())[0],
+}
 EARLIER += [("run-format-2", name) for name in ("paper", "laptop", "arc")]
 
 
@@ -43,8 +50,9 @@ def test_an_earlier_run_evaluates_to_its_figures_and_is_carried_on(archive, name
     scored = command(f"eval {folder}")
     close(scored["loss"], saved["test_loss"])
     close(scored["cell_accuracy"], saved["cell_accuracy"])
-    same_command = f"--run_dir {folder}" if name in CHANGED_PRESETS else saved["flags"]
-    assert command(same_command)["run_dir"] == str(folder.resolve())
+    upgrade = UPGRADES.get(name, "") if archive == "run-format-1" else ""
+    assert command(f"{upgrade} {saved['flags']}")["run_dir"] == str(folder.resolve())
+    assert command(f"--run_dir {folder}")["steps"] == 4
     close([line["loss"] for line in utm.Run(folder).history()], saved["training_loss"])
 
 
