@@ -586,8 +586,8 @@ def summarise(scores: Record) -> Record:
 # is how the cost reaches the router. Lambda warms up, or the router would learn to halt before
 # the later loops had learned anything worth waiting for.
 #
-# Try it: python utm.py --preset mini --steps 900 --ponder_lambda 0.01 --lambda_warmup_steps 900
-# It solves about as many puzzles as without the cost, in five loops where that takes eight.
+# Try it: python utm.py --preset mini --steps 900 --ponder_lambda 0.005 --lambda_warmup_steps 900
+# It solves about as many puzzles as without the cost, in under six loops where that takes eight.
 
 
 def loss_fn(model: Model, puzzles: Array, step: Array, **inputs: Any) -> tuple[Array, tuple]:
