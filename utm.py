@@ -341,7 +341,7 @@ class Context:
 # Read `project` as x @ W, `attend` as softmax(q k / sqrt(D/H)) v, and `widen` as nothing.
 #
 # Try it: python utm.py --preset mini --max_ponder_steps 2
-# The block has as many weights as before, but in two loops it solves almost nothing.
+# The block has as many weights as before, but in two loops it solves about one puzzle in ten.
 
 
 def matrix(rngs: nnx.Rngs, inputs: int, outputs: int) -> nnx.Param:
