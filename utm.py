@@ -618,7 +618,7 @@ def loss_fn(model: Model, puzzles: Array, step: Array, **inputs: Any) -> tuple[A
 # 40,000 on that changes nothing, and the paper's run ends with the paper's average.
 #
 # Try it: python utm.py --preset mini --optimizer muon
-# MUON
+# It solves most puzzles too. At this size, and at a rate chosen for AdamW, it is a little behind.
 
 EMA_WARMUP = 40
 
