@@ -48,6 +48,7 @@ def plot_runs(figure: Figure, groups: list[list[Result]]) -> None:
     figure.set_size_inches(13, 7.5)
     by_memory, *panels = figure.subplots(2, 3).flat
     by_memory.set(xlabel="memory tokens T", ylabel="final exact match")
+    by_memory.set_xticks(sorted({seeds[0].config.memory_tokens for seeds in groups}))
     labels = [results.label(seeds[0], groups).split(" --") for seeds in groups]
     common = set.intersection(*map(set, labels))
     for index, (seeds, words) in enumerate(zip(groups, labels)):
@@ -79,13 +80,14 @@ def guesses_by_loop(model: utm.Model, puzzles: np.ndarray, loops: int) -> np.nda
 
 
 def draw_grid(axes: Axes, numbers: np.ndarray, shades: np.ndarray, **colours: object) -> None:
-    """A number on a shade in each cell, and heavy lines around the boxes."""
+    """A number, unless it is 0, on a shade in each cell, and heavy lines around the boxes."""
     side = math.isqrt(len(numbers))
     height, width = utm.BOXES[side]
     axes.imshow(shades.reshape(side, side, *shades.shape[1:]), extent=(0, side, side, 0), **colours)  # type: ignore
     for cell, number in enumerate(numbers):
         row, column = divmod(cell, side)
-        axes.text(column + 0.5, row + 0.5, f"{number:.0f}", ha="center", va="center", fontsize=8)
+        text = f"{number:.0f}" if number else ""
+        axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", fontsize=8)
     for line in range(side + 1):
         axes.axhline(line, color="k", linewidth=0.3 if line % height else 1.8)
         axes.axvline(line, color="k", linewidth=0.3 if line % width else 1.8)
