@@ -306,10 +306,11 @@ def test_default_size_and_deep_start():
 
 def test_the_ponder_gradient_comes_from_the_remainder_alone():
     def costs(bias):
-        thought, _ = edit(small(), {"router.bias": bias})(PUZZLES[:2, 0])
-        return thought.steps.mean(), (thought.steps + thought.remainder).mean()
+        model = edit(small(ponder_lambda=1), {"router.bias": bias})
+        loss, (metrics, _) = utm.loss_fn(model, PUZZLES[:2], 0)
+        return metrics["mean_halt"], loss - metrics["loss"]
 
-    small()
+    small(ponder_lambda=1)
     of_steps, of_cost = jax.jit(jax.jacfwd(costs))(jnp.array([-1.0]))
     assert of_steps == 0
     assert of_cost < -0.01
