@@ -768,7 +768,8 @@ def test_nan_keeps_the_last_good_checkpoint(trained):
 def test_a_failed_save_gets_one_line(trained):
     unfinished(trained)
     small_files = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
-    process = launch(f"{RUN} --run_dir run", small_files, JAX_ENABLE_COMPILATION_CACHE="0")
+    no_caches = {"JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+    process = launch(f"{RUN} --run_dir run", small_files, **no_caches)
     _, errors = process.communicate(timeout=150)
     assert errors.startswith("utm: saving in")
     assert errors.count("\n") == 1
@@ -792,9 +793,10 @@ def test_reformatted_and_torn_files(trained):
     saved = run.read("config.json")
     metrics = Path("run/metrics.jsonl").read_text()
     Path("run/config.json").write_text(json.dumps(saved, indent=2), encoding="utf-8-sig")
-    Path("run/metrics.jsonl").write_text(metrics[:-20])
     assert run.settings().config.steps == 40
-    assert run.history()[-1]["step"] == 36
+    for cut in range(2, len(metrics.splitlines()[-1])):
+        Path("run/metrics.jsonl").write_text(metrics[:-cut])
+        assert run.history()[-1]["step"] == 36
     Path("run/metrics.jsonl").write_text(metrics.strip())
     assert run.history()[-1]["step"] == 40
 

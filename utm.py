@@ -1019,8 +1019,11 @@ class Run:
         path = self.folder / "metrics.jsonl"
         with explained(f"{path} cannot be read"):
             text = path.read_bytes() if path.exists() else b""
-            end = 1 + max(text.rfind(b"}"), text.rfind(b"\n"))
-            return [json.loads(line) for line in text[:end].splitlines() if line.strip()]
+            *lines, last = text.split(b"\n")
+            records = [json.loads(line) for line in lines if line.strip()]
+        with contextlib.suppress(ValueError):  # With no newline, it may be half written.
+            records.append(json.loads(last))
+        return records
 
     def write(self, name: str, *records: Record) -> None:
         """Write a draft, which takes the file's place in one move."""
@@ -1353,9 +1356,20 @@ solve = draw = report = needs_extras
 COMMANDS: dict[str, Callable] = {"eval": eval_command, "solve": solve, "report": report}
 
 
+def quieten_orbax() -> None:
+    """It logs each error that it raises, and then every write that was under way fails aloud."""
+
+    def unless_late_write(failure: "sys.UnraisableHookArgs") -> None:
+        if str(failure.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(failure)
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = unless_late_write
+
+
 def run_command(words: list[str]) -> Record:
     """Run a command line. Whatever is not a bug ends in one line."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each error that it raises.
+    quieten_orbax()
     try:
         if words and words[0] in COMMANDS:
             return COMMANDS[words[0]](words[1:])

@@ -55,8 +55,8 @@ def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
     parts = {"puzzle": optax.stateless_with_tree_map(sign_descent), "rest": paper}  # type: ignore
     both = optax.partition(parts, functools.partial(jax.tree.map_with_path, group))
 
-    def suited(model: utm.Model) -> optax.GradientTransformation:
-        return both if model.task.identifiers else paper
+    def suited(model: optax.Params) -> optax.GradientTransformation:
+        return both if "embedding.puzzle" in utm.named(model) else paper
 
     return optax.GradientTransformation(
         init=lambda model: suited(model).init(model),
