@@ -1021,7 +1021,7 @@ class Run:
             text = path.read_bytes() if path.exists() else b""
             *lines, last = text.split(b"\n")
             records = [json.loads(line) for line in lines if line.strip()]
-        with contextlib.suppress(ValueError):  # With no newline, it may be half written.
+        with contextlib.suppress(ValueError):  # A last line with no newline may be half written.
             records.append(json.loads(last))
         return records
 
@@ -1357,7 +1357,8 @@ COMMANDS: dict[str, Callable] = {"eval": eval_command, "solve": solve, "report":
 
 
 def quieten_orbax() -> None:
-    """It logs each error that it raises, and then every write that was under way fails aloud."""
+    """Keep a failed save to one line. Orbax logs each error as well as raising it, and each of its
+    writes that was still under way would then print a traceback of its own."""
 
     def unless_late_write(failure: "sys.UnraisableHookArgs") -> None:
         if str(failure.exc_value) != "Event loop is closed":

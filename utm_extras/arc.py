@@ -53,10 +53,11 @@ def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
         return "puzzle" if jax.tree_util.keystr(path).startswith(".embedding.puzzle") else "rest"
 
     parts = {"puzzle": optax.stateless_with_tree_map(sign_descent), "rest": paper}  # type: ignore
-    both = optax.partition(parts, functools.partial(jax.tree.map_with_path, group))
+    groups = functools.partial(jax.tree.map_with_path, group)
+    both = optax.partition(parts, groups)
 
     def suited(model: optax.Params) -> optax.GradientTransformation:
-        return both if "embedding.puzzle" in utm.named(model) else paper
+        return both if "puzzle" in jax.tree.leaves(groups(model)) else paper
 
     return optax.GradientTransformation(
         init=lambda model: suited(model).init(model),
