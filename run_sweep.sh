@@ -124,7 +124,7 @@ print("", label, *(f"{x:.1f}" for x in cells), peak or "", seconds, "", sep=" | 
 case $sweep in
   findings | controls) # On the mini preset. They set T themselves, so only SEEDS narrows them.
     unset MEMORY_TOKENS
-    SEEDS=${SEEDS:-0 42 123 10 11}
+    SEEDS=${SEEDS:-0 42 123 20 21}
     flags=(--preset mini ${flags[@]+"${flags[@]}"})
     memory=$(setting memory_tokens) && steps=$(setting steps) || exit 1
     if [[ $sweep == findings ]]; then
@@ -154,8 +154,8 @@ case $sweep in
     ;;
   ablation) # The fast preset, less one part at a time.
     flags=(--preset fast ${flags[@]+"${flags[@]}"})
-    for change in "" --no-hints "--test_noise 1" "--pool 1" --no-augment "--optimizer adamw" \
-      "--state_noise 0.1" "--no-candidates --hidden_size 72 --num_heads 3"; do
+    for change in "" --no-triads --no-hints "--pool 1" --no-augment "--optimizer adamw" \
+      "--no-candidates --hidden_size 72 --num_heads 3"; do
       read -ra words <<<"$change"
       for seed in ${SEEDS:-0}; do run ${words[@]+"${words[@]}"} --seed "$seed"; done
     done

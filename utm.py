@@ -50,7 +50,7 @@ except ImportError as error:
     INSTALL = 'pip install "flax>=0.12.8,<=0.12.12" "jax<0.12.2" datasets'
     raise SystemExit(f"utm: {error}. Run {INSTALL}, then restart Python.") from None
 
-__version__ = "3.0.0"
+__version__ = "3.1.0"
 NOTEBOOK_ARGS = "--preset mini"  # The flags that this file runs with when pasted into a cell.
 
 # ======================================== Configuration ========================================
@@ -61,8 +61,9 @@ Value = TypeVar("Value")
 
 # The paper's model, smaller, and a recipe to suit
 MINI_MODEL = dict(memory_tokens=8, hidden_size=64, num_heads=4, max_ponder_steps=10, mlp_ratio=1.5)
-MINI_RECIPE = dict(data="hard-mini", batch_size=16, steps=3000, lr=5e-3, warmup_steps=300)
-PRESETS: Record = {"paper": {}, "mini": MINI_MODEL | MINI_RECIPE | {"eval_interval": 300}}
+MINI_RECIPE = dict(batch_size=16, steps=3000, lr=7e-3, warmup_steps=700, weight_decay=0.1)
+MINI: Record = MINI_MODEL | MINI_RECIPE | dict(data="hard-mini", eval_interval=300)
+PRESETS = {"paper": {}, "mini": MINI}
 
 
 class Refusal(ValueError):
@@ -339,9 +340,9 @@ class Derf(nnx.Module):
 
 def attend(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Array]:
     """softmax(q k / sqrt(D/H)) v. Also the weights, which cost nothing unless someone looks."""
-    width = q.shape[-1]
+    q = q / math.sqrt(q.shape[-1])
     logits = jnp.matmul(q.astype(v.dtype), k.astype(v.dtype).mT, preferred_element_type="float32")
-    weights = jax.nn.softmax(logits / width**0.5, where=mask)  # (B, H, N, N)
+    weights = jax.nn.softmax(logits, where=mask)  # (B, H, N, N)
     return weights.astype(v.dtype) @ v, weights.mean(axis=0)
 
 
@@ -684,7 +685,7 @@ def slice_size(config: Config, B: int, L: int) -> int:
     stored *= config.max_ponder_steps * config.layers * jnp.dtype(product_dtype(config)).itemsize
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16e9)
     room = 26e6 if jax.default_backend() == "cpu" else memory / 2
-    return max(size for size in range(1, B + 1) if B % size == 0 and size <= max(1, room / stored))
+    return max(size for size in range(1, B + 1) if B % size == 0 and size <= max(2, room / stored))
 
 
 def gradient(model: Model, puzzles: Array, step: Array) -> tuple[Model, Arrays]:
@@ -713,6 +714,8 @@ def train_step(state: TrainState, puzzles: Array) -> tuple[TrainState, Arrays]:
 def compiled(config: Config, function: Callable, *args: Any, **options: Any) -> Callable:
     """One XLA program. Unless told, a TPU would multiply float32 in bfloat16, and a GPU in TF32."""
     usual = jax.config.values["jax_default_matmul_precision"]
+    if jax.default_backend() == "cpu":
+        options["compiler_options"] = {"xla_cpu_prefer_vector_width": 512}  # If it has AVX-512
     with jax.default_matmul_precision("highest" if config.dtype == "float32" else usual):
         return jax.jit(function, out_shardings=sharding(config), **options).lower(*args).compile()
 
@@ -1028,6 +1031,23 @@ def headline(record: Record) -> str:
     return text.format_map(record)
 
 
+def picture(question: np.ndarray, guess: np.ndarray) -> str:
+    """A grid as text, with the clues in brackets. Digits past 9 are letters."""
+    digits = [np.base_repr(token - BLANK, 36) for token in guess]
+    cells = [f" {d} " if token == BLANK else f"[{d}]" for token, d in zip(question, digits)]
+    return "\n".join("".join(row) for row in np.reshape(cells, (math.isqrt(len(cells)), -1)))
+
+
+def think_longer(run: Run, config: Config, data: Data) -> None:
+    """How `mini` ends: the same test with half as many loops again, and a puzzle that it solves."""
+    loops = config.max_ponder_steps * 3 // 2
+    test = data.test[test_rows(config, data, config.test_puzzles)]
+    scores, _ = predict(run.load(test_loops=loops), test)
+    say(f"With {loops} loops to think in: {headline(summarise(scores))}")
+    for row in np.flatnonzero(scores["correct"] == scores["cells"])[:1]:
+        say(f"One that it solved ([n] is a clue):\n{picture(test[row, 0], scores['guess'][row])}")
+
+
 def make_record(state: TrainState, metrics: Arrays, data: Data, seconds: float) -> Record:
     """A line of metrics.jsonl: the last batch's figures, and now and then a test of the EMA."""
     config = state.model.config
@@ -1105,7 +1125,7 @@ def train(config: Config, on_record: Callable[[Record], object] = lambda record:
     with run.lock():
         result = earlier = run.read("result.json")
         if earlier and not run.checkpoints():
-            say("This run has finished, and its checkpoints are gone. Here is its last result.")
+            say(f"This run's checkpoints are gone. Its last result: {headline(result)}")
             return result | {"run_dir": str(run.folder)}
         run.claim(config, data, code)
         if not earlier or max(run.checkpoints()) < count_steps(config, data):
@@ -1114,6 +1134,9 @@ def train(config: Config, on_record: Callable[[Record], object] = lambda record:
         if earlier and earlier | {"eval_seconds": result["eval_seconds"]} != result:
             run.write("earlier_result.json", earlier)
         run.write("result.json", result)
+    say(f"\nOn {result['puzzles']:,} test puzzles: {headline(result)}")
+    if (config.preset, config.data) == ("mini", "hard-mini"):
+        think_longer(run, config, data)
     return result | {"run_dir": str(run.folder)}
 
 
@@ -1132,29 +1155,6 @@ def parse(parser: argparse.ArgumentParser, words: list[str], kind: type, names: 
     parser.error = functools.partial(require, False)  # type: ignore  # One line, and no usage
     flags, unknown = parser.parse_known_args(words)
     return vars(flags), unknown
-
-
-def picture(question: np.ndarray, guess: np.ndarray) -> str:
-    """A grid as text, with the clues in brackets. Digits past 9 are letters."""
-    digits = [np.base_repr(token - BLANK, 36) for token in guess]
-    cells = [f" {d} " if token == BLANK else f"[{d}]" for token, d in zip(question, digits)]
-    return "\n".join("".join(row) for row in np.reshape(cells, (math.isqrt(len(cells)), -1)))
-
-
-def train_command(**flags: Any) -> Record:
-    config = Config(**flags)
-    result = train(config)
-    say(f"\nOn {result['puzzles']:,} test puzzles: {headline(result)}")
-    if config.data == "hard-mini" and Run(result["run_dir"]).checkpoints():
-        data = load_data(config)
-        loops = config.max_ponder_steps * 3 // 2
-        test = data.test[test_rows(config, data, config.test_puzzles)]
-        scores, _ = predict(Run(result["run_dir"]).load(test_loops=loops), test)
-        guesses = scores["guess"]
-        say(f"With {loops} loops to think in: {headline(summarise(scores))}")
-        for row in np.flatnonzero(scores["correct"] == scores["cells"])[:1]:
-            say(f"One that it solved ([n] is a clue):\n{picture(test[row, 0], guesses[row])}")
-    return result
 
 
 def eval_command(run_dir: str, other: Data | None = None, **changes: Any) -> Record:
@@ -1248,7 +1248,7 @@ def dispatch(words: list[str]) -> Record:
     reopens = not is_eval and "run_dir" in flags and Run(flags["run_dir"]).read("config.json")
     if unknown or (reopens and has_extras):  # With them, a run folder brings its own settings.
         return extras(" ".join(unknown)).dispatch(words)
-    return eval_command(**flags) if is_eval else train_command(**flags)
+    return eval_command(**flags) if is_eval else train(Config(**flags))
 
 
 def __getattr__(name: str) -> Any:

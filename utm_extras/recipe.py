@@ -51,6 +51,5 @@ def keep_programs() -> None:
     if not jax.distributed.is_initialized() and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        warnings.filterwarnings(
-            "ignore", "Error (reading|writing) persistent"
-        )  # It only costs time.
+        # A cache that fails costs only time.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent")

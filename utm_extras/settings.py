@@ -70,8 +70,10 @@ class Settings(utm.Config):
     pool: int = flag(1, "batches of carried puzzles, visited in turn", low=1)
     state_noise: float = flag(0.0, "std of the noise added to a carried state in training")
     candidates: bool = flag(False, "a token for each digit of each cell")
+    triads: bool = flag(False, "a candidate also reads where its box meets its row and its column")
     hints: bool = flag(False, "in training, show blanks their answers under fading noise")
     test_noise: float = flag(1.0, "std of the noise that takes the place of hints at test time")
+    fatigue: float = flag(0.0, "at test time, how strongly hints back new guesses and tire of old")
     halting_head: bool = flag(False, "learn whether a whole answer is right, and stop by that")
     stop_confidence: float = flag(0.9, "a carried puzzle stops once the model is this sure")
     # Starting, reading and running
@@ -83,12 +85,13 @@ class Settings(utm.Config):
     answers: str = flag("", "a new .npy file, for the model's answer to each test row")
     multihost: bool = flag(False, "join the other hosts of a pod, which run the same command")
 
-    TESTING = utm.Config.TESTING | {"stop_confidence", "test_noise", "breakdown"}
+    TESTING = utm.Config.TESTING | {"stop_confidence", "test_noise", "fatigue", "breakdown"}
     FREE = utm.Config.FREE | TESTING | {"multihost", "plain_rows", "as_is", "answers"}
     PRESETS = PRESETS
 
     def __init__(self, **flags: Any) -> None:
-        super().__init__(**flags)
+        is_saved = flags.keys() >= {field.name for field in dataclasses.fields(utm.Config)}
+        super().__init__(**completed(flags) if is_saved else flags)
         for name in flags.keys() - vars(self).keys():
             raise utm.Refusal(unknown(f"--{name}"))
         fewer = self.forward_only_loops < self.max_ponder_steps
@@ -110,6 +113,8 @@ class Settings(utm.Config):
             require(self.hidden_size % 4 == 0, "--hidden_size must be a multiple of 4")
         elif self.positions == "houses":
             require(self.num_heads % 3 == 0, "--positions houses needs a multiple of 3 --num_heads")
+        if not self.candidates and "triads" not in flags:  # A preset's go with its candidates.
+            vars(self)["triads"] = False
         if self.candidates:
             needs = "--positions houses, --post_norm, --step_signal none and --segments above 1"
             has = self.positions == "houses" and self.post_norm and self.step_signal == "none"
@@ -120,6 +125,11 @@ class Settings(utm.Config):
 
     def is_variant(self) -> bool:
         return self.norm == "layer" or bool(extras_in_use(vars(self)).keys() - OF_THE_RUN)
+
+
+def completed(saved: Record) -> Record:
+    """A saved run's settings. A flag newer than the run has its default, and not its preset's."""
+    return {field.name: field.default for field in dataclasses.fields(Settings)} | saved
 
 
 def extras_in_use(flags: Record) -> Record:
@@ -150,6 +160,8 @@ def check_use(config: Settings, given: Collection[str]) -> None:
         "halting_head": (carries or not config.halting_head, "--segments above 1"),
         "position_offsets": (offsets_count, f"--positions among {SINUSOIDS}"),
         "test_noise": (config.hints, "--hints"),
+        "fatigue": (config.hints, "--hints"),
+        "triads": (config.candidates or not config.triads, "--candidates"),
         "context": (config.causal, "--causal"),
         "blind_memory": (config.memory_tokens and has_rope, "memory tokens and RoPE"),
         "cell_embedding": (not config.candidates, "--no-candidates"),

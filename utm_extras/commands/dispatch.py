@@ -14,11 +14,11 @@ from utm_extras.runs.starting import check_folder, inherit
 
 def train(words: list[str]) -> Record:
     usage = "utm [flags]  or  utm eval|solve|report --help"
-    flags = inherit(
-        parse(argparse.ArgumentParser(usage=usage), words, vars(Config()).keys() - {"answers"})
-    )
-    check_folder(utm.Config(**flags))
-    return utm.train_command(**flags)
+    parser = argparse.ArgumentParser(usage=usage)
+    flags = parse(parser, words, vars(Config()).keys() - {"answers"})
+    config = utm.Config(**inherit(flags))
+    check_folder(config)
+    return utm.train(config)
 
 
 def evaluate(words: list[str]) -> Record:

@@ -140,9 +140,8 @@ def plot_solving(
 def plot_maze(figure: SubFigure, grids: np.ndarray) -> None:
     """The model's path at a few loops, and last the labelled one: (loops + 1, side, side)."""
     last = (grids[:-1] == grids[-2]).all(axis=(1, 2)).argmax()  # From here it has its final answer.
-    shown = {f"loop {t + 1}": t for t in np.linspace(0, last, SNAPSHOTS).astype(int)} | {
-        "label": -1
-    }
+    shown = {f"loop {t + 1}": t for t in np.linspace(0, last, SNAPSHOTS).astype(int)}
+    shown["label"] = -1
     for axes, (title, t) in zip(figure.subplots(1, len(shown)), shown.items()):
         axes.imshow([[MAZE_COLOURS.get(cell, (1, 0, 1)) for cell in row] for row in grids[t]])
         axes.set(title=title, xticks=[], yticks=[], xlabel="green: start, red: goal")

@@ -129,10 +129,8 @@ def plot_findings(figure: Figure, runs: list[Result]) -> None:
     plot_thinking(longer, by_round, sweep)
 
     controls: dict = {name: (runs, []) for name, (runs, _) in columns.items()}
-    controls["T = 0, and each\ncell told its place"] = (
-        sweep.seeds(memory_tokens=0, cell_embedding=True),
-        [],
-    )
+    told = sweep.seeds(memory_tokens=0, cell_embedding=True)
+    controls["T = 0, and each\ncell told its place"] = (told, [])
     plot_seeds(control, "5. What memory is for", controls)
     for axes in figure.axes:
         lines = {line.get_label(): line for line in axes.lines if np.size(line.get_xdata())}

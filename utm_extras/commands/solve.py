@@ -80,11 +80,8 @@ def solve_mazes(run: utm.Run, text: str, changes: Record) -> list[Solution]:
     L = width * height
     shape = f"a maze must be a square of at most {MAX_LENGTH} cells, with one S and one G"
     refuse(rows, [len(row.question) != L or L > MAX_LENGTH for row in rows], shape)
-    refuse(
-        rows,
-        [not set(row.question) <= set("# SG") for row in rows],
-        "a cell must be # S G or a space",
-    )
+    has_others = [not set(row.question) <= set("# SG") for row in rows]
+    refuse(rows, has_others, "a cell must be # S G or a space")
 
     tokens = {symbol: token for token, symbol in enumerate(paths.symbols(task))}
     questions = np.array([[tokens[symbol] for symbol in row.question] for row in rows], np.uint8)
@@ -125,9 +122,8 @@ def carry_on(
     text = bytearray(prompt.encode(errors="surrogateescape"))
     for _ in range(length):
         seen = np.array(text[-context:], int) + 1
-        logits = np.array(
-            predict(model, np.pad(seen, (0, context - len(seen)), constant_values=PAD))
-        )
+        padded = np.pad(seen, (0, context - len(seen)), constant_values=PAD)
+        logits = np.array(predict(model, padded))
         text.append(np.argmax(logits[len(seen) - 1, 1:] + temperature * random.gumbel(size=256)))
     return [Solution(prompt, text.decode(errors="replace"), None, loops)]
 
@@ -182,10 +178,9 @@ def command(words: list[str]) -> Record:
     parser = argparse.ArgumentParser("utm solve", description="Answer puzzles, or carry on a text.")
     parser.add_argument("run_dir", metavar="[run_dir]", help="by default, the shipped Sudoku model")
     parser.add_argument("puzzles", nargs="?", help="a puzzle, a file, or - for standard input")
-    parser.add_argument("--length", type=int, default=argparse.SUPPRESS, help="bytes of text (200)")
-    parser.add_argument(
-        "--temperature", type=float, default=argparse.SUPPRESS, help="of text (0.7)"
-    )
+    of_text = parser.add_argument_group("for a language model", argument_default=argparse.SUPPRESS)
+    of_text.add_argument("--length", type=int, help="bytes to add (200)")
+    of_text.add_argument("--temperature", type=float, help="0 takes the likeliest byte (0.7)")
     names = {*Settings.TESTING, *LOADING} - {"test_puzzles", "first_rows", "breakdown"}
     solutions = solve(**parse(parser, words, names))
     show = draw if sys.stdout.isatty() else one_line

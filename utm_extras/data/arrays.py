@@ -135,9 +135,8 @@ def load_arrays(folder: epath.Path, config: Settings) -> Data:
     held_out = folder / ("val" if has_only_val else "test")
     vocab, train = read_split(folder / "train")
     test_vocab, test = read_split(held_out)
-    require(
-        vocab == test_vocab, f"{folder}: train/ and {held_out.name}/ differ in their vocab_size"
-    )
+    differ = f"{folder}: train/ and {held_out.name}/ differ in their vocab_size"
+    require(vocab == test_vocab, differ)
     padded = not (train[:, 0].all() and test[:, 0].all())
     is_nine = vocab == Task.vocab and test.shape[2] == 81 and not padded
     data = Data(Task(vocab, sudoku=is_nine, padded=padded), train, test)

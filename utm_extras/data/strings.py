@@ -40,9 +40,8 @@ def column_tokens(rows: Sequence[Row], texts: list[str], task: Task) -> np.ndarr
     sizes = np.array([len(text) for text in texts])
     limit = f"with {task.blanks} blanks for the answer, longer than {MAX_LENGTH} tokens"
     refuse(rows, ends > MAX_LENGTH, limit)
-    refuse(
-        rows, sizes > ends, f"this run's answers are at most {task.blanks} longer than questions"
-    )
+    room = f"this run's answers are at most {task.blanks} longer than questions"
+    refuse(rows, sizes > ends, room)
 
     flat = tokenise("".join(texts), task.alphabet)
     if not flat.all():

@@ -93,9 +93,8 @@ class Neighbours(nnx.Module):
         B, L, D = x.shape
         side = math.isqrt(L)
         [v] = project(x, self.value[...])
-        grid = jnp.pad(
-            v.reshape(B, side, side, 4, D // 4), [(0, 0), (1, 1), (1, 1), (0, 0), (0, 0)]
-        )
+        quarters = v.reshape(B, side, side, 4, D // 4)
+        grid = jnp.pad(quarters, [(0, 0), (1, 1), (1, 1), (0, 0), (0, 0)])
         above = grid[:, :-2, 1:-1, 0]
         below = grid[:, 2:, 1:-1, 1]
         left = grid[:, 1:-1, :-2, 2]

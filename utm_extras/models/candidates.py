@@ -6,6 +6,9 @@ its row, its column and its box. The model is told those houses, but not what th
 weight depends on the grid's size. Nandwani et al. (arXiv 2202.03229) and SE-RRM (arXiv 2603.02193)
 also have a token for each cell and digit.
 
+With --triads it also reads the three cells that its box shares with its row, and with its column.
+From the houses alone it cannot tell that a box needs its digit in this very row.
+
 To the loop, a cell's state is its nine candidates' states side by side: (B, L, 9 D).
 """
 
@@ -22,6 +25,8 @@ from utm_extras.models import blocks, carried, houses
 from utm_extras.settings import Settings
 
 CELL = (4,)  # The digit's axis follows the grid's four.
+HOUSES = [CELL, houses.ROW, houses.COLUMN, houses.BOX]
+TRIADS = [(3,), (1,)]  # The axis that a box shares with a row, and with a column
 MAX_EXPONENT = 8  # So that a sum less one of its terms keeps its precision
 FLOOR = 1e-3
 NEVER = -30.0  # The logit of padding and of a blank
@@ -44,26 +49,29 @@ class Embedding(nnx.Module):
 
 class HousePooling(nnx.Module):
     """Attention without queries or keys. Feature by feature, a candidate reads a soft maximum of
-    the others in each of its houses, log(mean(exp(value))). A quarter of D goes to each house."""
+    the others in each of its houses, log(mean(exp(value))). Each house gets D / 4 features."""
 
     def __init__(self, config: Settings, rngs: nnx.Rngs) -> None:
-        self.value = utm.matrix(rngs, config.hidden_size, config.hidden_size)
-        self.out = utm.matrix(rngs, config.hidden_size, config.hidden_size)
+        D = config.hidden_size
+        self.groups = tuple(HOUSES + TRIADS if config.triads else HOUSES)
+        width = len(self.groups) * D // 4
+        self.value = utm.matrix(rngs, D, width)
+        self.out = utm.matrix(rngs, width, D)
 
     def __call__(self, x: Array, context: Context) -> tuple[Array, Array]:
-        B, L, digits, D = x.shape
+        B, L, digits, _ = x.shape
         [v] = utm.project(x, self.value[...])
         v = jnp.exp(jnp.minimum(v.astype(jnp.float32), MAX_EXPONENT))
-        grid = v.reshape(B, *houses.grid_shape(digits), digits, D)
+        grid = v.reshape(B, *houses.grid_shape(digits), digits, -1)
 
         pooled = []
-        kinds = (CELL, houses.ROW, houses.COLUMN, houses.BOX)
-        for kind, quarter in zip(kinds, jnp.split(grid, len(kinds), axis=-1)):
-            total = quarter.sum([1 + axis for axis in kind], keepdims=True)
-            others = jnp.maximum(total - quarter, 0) / (digits - 1)
+        for axes, part in zip(self.groups, jnp.split(grid, len(self.groups), axis=-1)):
+            total = part.sum([1 + axis for axis in axes], keepdims=True)
+            members = part.size // total.size
+            others = jnp.maximum(total - part, 0) / (members - 1)
             pooled.append(jnp.log(others + FLOOR))
 
-        y = jnp.concatenate(pooled, axis=-1).reshape(x.shape)
+        y = jnp.concatenate(pooled, axis=-1).reshape(v.shape)
         [y] = utm.project(y.astype(x.dtype), self.out[...])
         return y, jnp.zeros((0, L, L))  # There are no attention weights to show.
 

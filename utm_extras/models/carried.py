@@ -10,7 +10,16 @@ Hints (Drozdova et al.). In training each blank's input also gets its answer und
     hint = sin(pi t / 2) * one_hot(answer) + cos(pi t / 2) * noise
 
 where t goes from 0 to 1 over the puzzle's stay. So the model meets every stage of a solution, even
-of a puzzle that it cannot yet solve. At test time a hint is noise alone, which keeps it trying.
+of a puzzle that it cannot yet solve.
+
+At test time there is no answer to show. Noise in its place keeps the model trying, but it returns
+again and again to the same wrong guesses. So with --fatigue it is also shown its own beliefs, less
+its habits, which are their running average:
+
+    hint = test_noise * noise + fatigue * (belief - 2 * habit + 0.2)
+
+A new guess is backed, until it has been followed through. One that has long been held, and has
+not made the model sure, is opposed. What the clues force holds against either.
 """
 
 import time
@@ -30,6 +39,9 @@ from utm_extras.models import variants
 from utm_extras.settings import Settings
 
 HALTING_BIAS = -5.0  # A new halting head never halts.
+FATIGUE_LOOPS = 4  # With fatigue a test's segments are short, so that a hint follows the beliefs.
+HABIT_SEGMENTS = 8  # About how many of them a habit averages
+BASELINE = 0.2  # This keeps the mean hint near that of training.
 SEGMENTS_AT_ONCE = 128  # Then the host hears from the devices, and can be interrupted.
 
 
@@ -50,6 +62,10 @@ def noise_hint(age: Array, digits: int) -> Array:
     return jax.random.normal(jax.random.fold_in(jax.random.key(0), age), (digits**2, digits))
 
 
+def no_habits(thought: Thought) -> Array:
+    return jnp.zeros_like(thought.logits[..., FIRST_DIGIT:])
+
+
 class Model(variants.Model):
     def __init__(self, config: Settings, task: Task, rngs: nnx.Rngs) -> None:
         super().__init__(config, task, rngs)
@@ -63,15 +79,21 @@ class Model(variants.Model):
         """The most segments at test time, and the loops in each."""
         K = self.config.max_ponder_steps
         limit = limit or self.config.test_loops or self.config.segments * K
-        return max(1, limit // K), min(limit, K)
+        loops = FATIGUE_LOOPS if self.config.hints and self.config.fatigue else K
+        return max(1, limit // loops), min(limit, loops)
 
-    def carrying(self, old: Thought, age: Array) -> "Model":
-        """The model as it begins one more segment at test time. A puzzle of age 0 starts afresh."""
+    def carrying(self, old: Thought, habit: Array, age: Array) -> tuple["Model", Array]:
+        """The model as it begins one more segment at test time, and its habits, (B, L, digits).
+        A puzzle of age 0 starts afresh."""
+        has_begun = age[:, None, None] > 0
         hint = None
         if self.config.hints:
+            belief = has_begun * jax.nn.softmax(old.logits[..., FIRST_DIGIT:])
+            habit = has_begun * (habit + (belief - habit) / HABIT_SEGMENTS)
             noise = jax.vmap(noise_hint, (0, None))(age, len(self.task.alphabet))
             hint = self.config.test_noise * noise
-        return self.given(h=jnp.where(age[:, None, None] > 0, old.h, 0), hint=hint)
+            hint += self.config.fatigue * (belief - 2 * habit + BASELINE)
+        return self.given(h=jnp.where(has_begun, old.h, 0), hint=hint), habit
 
     def halting_logit(self, thought: Thought) -> Array:
         """(B,), from the first token's state. In ARC that is the puzzle embedding's."""
@@ -95,16 +117,16 @@ class Model(variants.Model):
         B = len(questions)
 
         def advance(carry: tuple, age: Array) -> tuple[tuple, Arrays]:
-            thought, answer, stopped = carry
-            model = self.carrying(thought, jnp.full(B, age))
+            thought, habit, answer, stopped = carry
+            model, habit = self.carrying(thought, habit, jnp.full(B, age))
             thought, trace = model.ponder(questions, loops, trace=True)
             thought = thought._replace(steps=thought.steps + carry[0].steps)
             answer = choose(stopped, answer, thought)
-            return (thought, answer, stopped | self.is_sure(questions, thought)), trace
+            return (thought, habit, answer, stopped | self.is_sure(questions, thought)), trace
 
         first, _ = self.start(questions)
-        carry = (first, first, jnp.zeros(B, bool))
-        (_, answer, _), trace = jax.lax.scan(advance, carry, jnp.arange(segments))
+        carry = (first, no_habits(first), first, jnp.zeros(B, bool))
+        (_, _, answer, _), trace = jax.lax.scan(advance, carry, jnp.arange(segments))
         return answer, {name: jax.lax.collapse(x, 0, 2) for name, x in trace.items()}
 
 
@@ -112,13 +134,15 @@ class Slots(NamedTuple):
     """A batch of puzzles in the middle of their tests."""
 
     thought: Thought
+    habit: Array
     age: Array  # (B,) the segments run
     done: Array  # (B,) whether the puzzle has stopped, and so its slot is free
 
 
 def empty_slots(model: Model, puzzles: Array) -> Slots:
     thought, _ = model.start(puzzles[:, 0])
-    return Slots(thought, jnp.zeros(len(puzzles), int), jnp.ones(len(puzzles), bool))
+    B = len(puzzles)
+    return Slots(thought, no_habits(thought), jnp.zeros(B, int), jnp.ones(B, bool))
 
 
 def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> tuple:
@@ -128,16 +152,17 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
 
     def advance(carry: tuple[Slots, Array]) -> tuple[Slots, Array]:
         old, count = carry
-        thought = utm.settle(model.carrying(old.thought, old.age), questions, loops)
+        informed, habit = model.carrying(old.thought, old.habit, old.age)
+        thought = utm.settle(informed, questions, loops)
         earlier = old.thought.steps * (old.age[:, None] > 0)
         thought = thought._replace(steps=earlier + thought.steps)
         done = model.is_sure(questions, thought) | (old.age + 1 >= segments)
-        return Slots(thought, old.age + 1, done & live), count + 1
+        return Slots(thought, habit, old.age + 1, done & live), count + 1
 
     def goes_on(carry: tuple[Slots, Array]) -> Array:
         return ~carry[0].done.any() & (carry[1] < SEGMENTS_AT_ONCE)
 
-    slots = Slots(slots.thought, jnp.where(slots.done, 0, slots.age), jnp.zeros_like(live))
+    slots = slots._replace(age=jnp.where(slots.done, 0, slots.age), done=jnp.zeros_like(live))
     slots = jax.lax.with_sharding_constraint(slots, utm.sharding(model.config, "data"))
     slots, _ = jax.lax.while_loop(goes_on, advance, (slots, jnp.int32(0)))
     scores = utm.score(slots.thought, puzzles)

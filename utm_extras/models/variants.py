@@ -67,9 +67,8 @@ class Model(utm.Model):
         if config.step_signal != "learned":
             del self.step_embedding
         if config.hints:
-            self.hint = nnx.Linear(
-                len(task.alphabet), config.hidden_size, use_bias=False, rngs=rngs
-            )
+            digits = len(task.alphabet)
+            self.hint = nnx.Linear(digits, config.hidden_size, use_bias=False, rngs=rngs)
 
     def head(self, u: Array) -> Array:  # type: ignore[override]
         """With tied embeddings, a token's logit is how well the normalised state matches it."""

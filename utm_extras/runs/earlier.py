@@ -1,6 +1,5 @@
 """Opening the run folders of earlier releases as they were trained. Nothing here writes to one."""
 
-import dataclasses
 import io
 import json
 import logging
@@ -14,7 +13,7 @@ from etils import epath
 import utm
 from utm import Record, require
 from utm_extras.data.task import Task
-from utm_extras.settings import Settings, extras_in_use
+from utm_extras.settings import completed, extras_in_use
 
 TASK_FIELDS = ["vocab", "sudoku", "padded", "alphabet", "blanks", "identifiers"]
 
@@ -31,8 +30,8 @@ def plainest(record: Record) -> Record:
 def upgrade(saved: Record) -> Record:
     """A config.json of format 1 or 2, as one of format 3."""
     task = Task(**dict(zip(TASK_FIELDS, saved["task"])))
-    config = {field.name: field.default for field in dataclasses.fields(Settings)}
-    config |= saved["config"] | {"multihost": False, "first_rows": True, "as_is": not task.sudoku}
+    config = completed(saved["config"])
+    config |= {"multihost": False, "first_rows": True, "as_is": not task.sudoku}
     if saved["format"] == 1 and task.padded and task.alphabet == Task.alphabet:
         config["plain_rows"] = True  # It read every padded .npy folder so, ARC's too.
     fingerprints: list[float] = sum(saved.get("code", {}).values(), [])

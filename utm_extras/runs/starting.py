@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import utm
-from utm import Data, Record, require
+from utm import Data, Record, flag_words, require
 from utm_extras.data.sources import own_place, read_data
 from utm_extras.data.task import Task, task_of
 from utm_extras.runs.folders import weights_checksum
@@ -67,10 +67,7 @@ def check_folder(config: utm.Config) -> None:
         saved = run.record()
         if not Task(**saved["task"]).sudoku and not vars(config).get("candidates"):
             config = without_sudoku(config)
-        same = (saved["config"]["preset"], saved["flags"]) == (
-            config.preset,
-            utm.flag_words(config),
-        )
+        same = saved["config"]["preset"] == config.preset and saved["flags"] == flag_words(config)
         changes = "" if same else differences(run, config)
         require(not changes, f"{run.folder} was made with {changes}. {ADVICE}")
 
@@ -89,38 +86,50 @@ def earlier_folder(config: Settings, data: Data) -> str:
     return ""
 
 
+def suited(config: Settings, data: Data) -> Settings:
+    """The settings for this data, unless they ask for something that it lacks."""
+    task = task_of(data)
+    plain = config if task.sudoku else without_sudoku(config)
+    if plain != config:
+        utm.say(f"This is not Sudoku, so --preset {config.preset} does without its Sudoku parts")
+    if plain.positions == "neighbours":
+        is_square = np.sqrt(data.test.shape[2]).is_integer() and not task.padded
+        cause = f"--positions neighbours needs square grids, which {config.data} are not"
+        require(is_square, cause)
+    return plain
+
+
+def located_data(config: Settings, saved: Record) -> tuple[Settings, Data]:
+    """The data, under a name that holds from any folder. A saved run's may have moved."""
+    is_where_it_was = saved and saved["config"]["data"] == config.data
+    config = dataclasses.replace(config, data=config.data if is_where_it_was else own_place(config))
+    data = read_data(config) if config.causal else utm.load_data(config)
+    if saved and saved["config"]["data"] != config.data:
+        other = f"{config.run_dir} was made with --data {saved['data']}, not {utm.checksum(data)}"
+        require(saved["data"] == utm.checksum(data), f"{other}. {ADVICE}")
+    if seen := np.sum(data.notes.get("seen", 0)):
+        utm.say(f"{seen:,} of the {len(data.test):,} test puzzles are also in the training set")
+    return config, data._replace(task=task_of(data))
+
+
+def check_new_flags(config: Settings) -> None:
+    """Those that this command gave, and not those that came with --init_from."""
+    inherited = utm.Run(config.init_from).record()["config"] if config.init_from else {}
+    check_use(config, dict(changed_flags(config).items() - inherited.items()))
+
+
 def prepare(config: Settings) -> tuple[utm.Config, Data]:
     """The data, and settings that suit it and hold from any folder, on any hosts."""
     check_folder(config)
     run = utm.Run(config.run_dir)
     saved = run.record() if config.run_dir and run.is_taken() else {}
-    place = config.data if saved and saved["config"]["data"] == config.data else own_place(config)
-    config = dataclasses.replace(config, data=place, multihost=False)
-
-    data = read_data(config) if config.causal else utm.load_data(config)
-    data = data._replace(task=task_of(data))
-    if saved and saved["config"]["data"] != place:
-        other = f"{run.folder} was made with --data {saved['data']}, not {utm.checksum(data)}"
-        require(saved["data"] == utm.checksum(data), f"{other}. {ADVICE}")
-    if seen := np.sum(data.notes.get("seen", 0)):
-        utm.say(f"{seen:,} of the {len(data.test):,} test puzzles are also in the training set")
-    if not task_of(data).sudoku:
-        suited = without_sudoku(config)
-        if suited != config:
-            utm.say(
-                f"This is not Sudoku, so --preset {config.preset} does without its Sudoku parts"
-            )
-        config = suited
-    if config.positions == "neighbours":
-        is_square = np.sqrt(data.test.shape[2]).is_integer() and not task_of(data).padded
-        require(is_square, f"--positions neighbours needs square grids, which {place} are not")
+    config, data = located_data(dataclasses.replace(config, multihost=False), saved)
+    config = suited(config, data)
 
     run_dir = config.run_dir or earlier_folder(config, data)
     is_new = not run_dir or not utm.Run(run_dir).is_taken()
     if is_new:
-        given = changed_flags(config)
-        inherited = utm.Run(config.init_from).record()["config"] if config.init_from else {}
-        check_use(config, dict(given.items() - inherited.items()))
+        check_new_flags(config)
     weights = config.init_weights
     if config.init_from and not weights and (is_new or saved.get("config", {}).get("init_weights")):
         weights = weights_checksum(config.init_from)

@@ -25,7 +25,7 @@ from utm_extras.data.sudoku import breaks_rules
 from utm_extras.models import carried as carrying
 from utm_extras.training.symmetry import augment, augment_batch
 
-HINTED = dict(preset="laptop", memory_tokens=0, layers=1, max_ponder_steps=2, test_loops=9)
+HINTED = dict(preset="laptop", memory_tokens=0, layers=1, max_ponder_steps=2, test_loops=17)
 HINTED |= dict(forward_only_loops=1)
 
 
@@ -84,7 +84,7 @@ def test_a_hint_goes_from_noise_to_the_answer_and_only_to_blanks():
 def test_a_prediction_depends_on_its_question_alone(flags):
     """Not on its answer, its batch or its place there. It stops when it alone is sure."""
     _, trace = forward(small(**HINTED | flags), PUZZLES[:11, 0])
-    by_segment = trace["logits"][1::2]
+    by_segment = trace["logits"][3::4]
     confidence = jax.nn.softmax(by_segment).max(-1).min(-1)  # (4, 11)
     threshold = float(np.sort(confidence[:2].max(0))[4:6].mean())
     stop = np.r_[confidence[:3] >= threshold, np.ones((1, 11), bool)].argmax(0)
@@ -95,7 +95,7 @@ def test_a_prediction_depends_on_its_question_alone(flags):
         model = small(**HINTED | flags, stop_confidence=threshold, batch_size=batch_size)
         scores, _ = carrying.predict(model, np.stack([PUZZLES[:11, 0], answers], axis=1))
         np.testing.assert_array_equal(scores["guess"], expected)
-        np.testing.assert_array_equal(scores["loops"], 2 * stop + 2)
+        np.testing.assert_array_equal(scores["loops"], 4 * stop + 4)
     thought, _ = forward(model, PUZZLES[:11, 0])  # model(tokens) gives eval's answers.
     np.testing.assert_array_equal(thought.logits.argmax(-1), expected)
     np.testing.assert_array_equal(thought.steps.max(axis=1), scores["loops"])
@@ -105,6 +105,20 @@ def test_test_noise_is_fresh_in_each_segment_and_as_large_as_asked():
     assert np.abs(carrying.noise_hint(0, 9) - carrying.noise_hint(1, 9)).mean() > 0.5
     logits = [forward(small(**HINTED, test_noise=x), PUZZLES[:1, 0])[0].logits for x in (0.0, 1.0)]
     assert np.abs(logits[0] - logits[1]).max() > 0.01
+
+
+def test_fatigue_backs_a_new_guess_opposes_an_old_one_and_forgets_the_last_puzzle():
+    model = small(**HINTED, test_noise=0.0)
+    thought, _ = model.start(PUZZLES[:1, 0])
+    thought = thought._replace(logits=thought.logits.at[..., utm.FIRST_DIGIT].set(9))
+    habit = carrying.no_habits(thought)
+    leads = []  # Of the digit that it believes in, over another
+    for age in [*range(12), 0, 1]:
+        informed, habit = model.carrying(thought, habit, np.array([age]))
+        leads.append(float(informed.inputs.hint[0, 0, 0] - informed.inputs.hint[0, 0, 1]))
+    assert leads[0] == 0
+    assert leads[1] > 1 > -1 > leads[11]
+    assert leads[12:] == leads[:2]
 
 
 def test_it_resumes_bit_for_bit(carried):
@@ -135,6 +149,8 @@ def test_the_laptop_preset_learns_sudoku():
         ("--preset demo --router_init_bias 0", "--router_init_bias does nothing without ACT"),
         ("--data demo --pool 4", "--pool does nothing"),
         ("--data demo --context 4", "--context does nothing"),
+        ("--preset demo --fatigue 1", "--fatigue does nothing"),
+        ("--preset demo --triads", "--triads does nothing"),
         ("--preset demo --test_noise 0.1", "--test_noise does nothing"),
         ("--data demo --memory_tokens 0 --blind_memory", "--blind_memory does nothing"),
         ("--data demo --disable_act --ponder_lambda 0.1", "--ponder_lambda does nothing"),

@@ -173,7 +173,7 @@ def candidate_model():
 
 
 @pytest.mark.parametrize("side", [6, 9])
-def test_a_candidate_reads_the_others_of_its_four_houses(side):
+def test_a_candidate_reads_the_others_of_its_houses_and_triads(side):
     pooling = candidate_model().layers[0].attention
     w = weights(pooling)
     x = np.random.default_rng(0).normal(size=(side * side, side, 16)).astype("float32")
@@ -181,11 +181,12 @@ def test_a_candidate_reads_the_others_of_its_four_houses(side):
     cell = 2 * side + 4
     digit = 3
     others = [np.delete(values[cell], digit, axis=0)]
-    for kind in houses(side):
+    row, column, box = houses(side)
+    for kind in (row, column, box, side * box + row, side * box + column):
         others.append(values[(kind == kind[cell]) & (np.arange(len(kind)) != cell), digit])
-    quarters = [house[:, 4 * i : 4 * i + 4].mean(axis=0) for i, house in enumerate(others)]
+    parts = [house[:, 4 * i : 4 * i + 4].mean(axis=0) for i, house in enumerate(others)]
     y, _ = jax.jit(pooling)(x[None], None)
-    close(y[0, cell, digit], np.log(np.concatenate(quarters) + 1e-3) @ w["out"], 1e-3)
+    close(y[0, cell, digit], np.log(np.concatenate(parts) + 1e-3) @ w["out"], 1e-3)
 
 
 def test_candidates_treat_all_digits_alike():

@@ -41,7 +41,8 @@ UPGRADES = {  # What the changelog says to add to the earlier command
     "fast": re.findall(r"`(--no-candidates .*?)`", CHANGELOG)[0],
 }
 EARLIER += [("run-format-2", name) for name in ("unfinished", "laptop", "arc")]
-EARLIER += [("run-format-3", "unfinished")]  # If this fails after a change, raise utm.__version__.
+# If these fail after a change, raise utm.__version__.
+EARLIER += [("run-format-3", name) for name in ("unfinished", "laptop")]
 
 
 @pytest.mark.parametrize("archive, name", EARLIER)
@@ -57,8 +58,15 @@ def test_an_earlier_run_evaluates_to_its_figures_and_is_carried_on(archive, name
     close(scored["loss"], saved["test_loss"])
     close(scored["cell_accuracy"], saved["cell_accuracy"])
     upgrade = UPGRADES.get(name, "") if archive == "run-format-1" else ""
-    assert command(f"{upgrade} {saved['flags']}")["run_dir"] == str(folder.resolve())
+    flags = f"--run_dir {folder}" if name == "laptop" else f"{upgrade} {saved['flags']}"
+    assert command(flags)["run_dir"] == str(folder.resolve())
     close([line["loss"] for line in utm.Run(folder).history()], saved["training_loss"])
+
+
+def test_a_run_is_not_carried_on_with_what_its_preset_has_gained_since():
+    saved = sample("run-format-3", "laptop")
+    result = command(f"{saved['flags']} --run_dir {saved['folder']}")
+    assert result["run_dir"].endswith("-edit1")
 
 
 def test_the_package_has_the_version_that_runs_record():

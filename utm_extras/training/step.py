@@ -34,6 +34,7 @@ def train_step(state: Any, puzzles: Array) -> tuple[utm.TrainState, Arrays]:
     if isinstance(state, pool.State):
         return pool.train_step(state, puzzles)
     puzzles = augment_batch(state.model.config, puzzles, state.step)
-    return (
-        learn(state, puzzles)[:2] if isinstance(state, Unsliced) else utm.train_step(state, puzzles)
-    )
+    if isinstance(state, Unsliced):
+        state, metrics, _ = learn(state, puzzles)
+        return state, metrics
+    return utm.train_step(state, puzzles)
