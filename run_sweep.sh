@@ -103,8 +103,7 @@ controls() {
 
 findings() {
   memory_or_position
-  grid "$memory" --router_init_bias 0
-  grid "$memory" --router_init_bias 1
+  for bias in 0 1 3; do grid "$memory" --router_init_bias "$bias"; done
   grid "$memory" --ponder_lambda 0.005 --lambda_warmup_steps "$steps"
   grid "$memory" --ponder_lambda 0.005
 }

@@ -1,15 +1,17 @@
 """The related models: each part against its formula, and each preset at a task."""
 
 import math
+import runpy
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from conftest import PUZZLES, documented_code, write_csv
+from conftest import PUZZLES, write_csv
 
 import utm
 from test_utm import (
+    HERE,
     SHARED,
     TINY,
     assert_parity,
@@ -96,7 +98,7 @@ def test_offsets_are_drawn_for_each_row_and_step_in_training_only():
 
 
 def test_ut_carries_reversal_over_to_twice_the_length():
-    exec(documented_code("docs/related.md", "addition"), {})
+    runpy.run_path(HERE / "docs/write_strings.py")
     flags = f"--preset ut {TINY} --memory_tokens 0 --hidden_size 64"
     flags += " --batch_size 32 --steps 600 --lr 3e-3 --warmup_steps 100 --data reverse"
     folder = command(flags)["run_dir"]

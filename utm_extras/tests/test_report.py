@@ -151,13 +151,13 @@ if [[ ${{*: -2:1}} == --run_dir ]]; then cp -r {trained} "${{*: -1}}"; fi
 @pytest.mark.parametrize(
     "name, count",
     [
-        ("findings", 35),
+        ("findings", 40),
         ("controls", 20),
         ("memory", 15),
         ("trap", 9),
         ("ponder", 24),
         ("depth", 12),
-        ("ablation", 8),
+        ("ablation", 7),
     ],
 )
 def test_each_sweep_asks_for_distinct_valid_runs(name, count, trained):
