@@ -423,8 +423,8 @@ class Layer(nnx.Module):
 # loops. Later loops then get no gradient, so they stay useless, so the router never asks for
 # them. With b = -3, p is near 0.05: training starts at full depth and can shorten it later.
 #
-# Try it: python utm.py --preset mini --router_init_bias 1 --seed 123
-# From most seeds the mean halt stays below 3, and nothing is solved. A few escape the trap.
+# Try it: python utm.py --preset mini --router_init_bias 3 --seed 123
+# The mean halt stays near 1, and nothing is solved. Some seeds escape, and from a bias of 1 most.
 
 EPSILON = 0.05
 
@@ -531,7 +531,7 @@ def make_model(config: Config, task: Task) -> Model:
 # the router would learn to halt before the later loops had learned anything worth waiting for.
 #
 # Try it: python utm.py --preset mini --ponder_lambda 0.005 --lambda_warmup_steps 3000
-# It solves nearly as many puzzles in a fifth fewer loops. With no warm-up, most seeds solve none.
+# Over five seeds, it solves nearly as many puzzles in a fifth fewer loops.
 
 
 def score(thought: Thought, puzzles: Array) -> Arrays:

@@ -43,6 +43,7 @@ FATIGUE_LOOPS = 4  # With fatigue a test's segments are short, so that a hint fo
 HABIT_SEGMENTS = 8  # About how many of them a habit averages
 BASELINE = 0.2  # This keeps the mean hint near that of training.
 SEGMENTS_AT_ONCE = 128  # Then the host hears from the devices, and can be interrupted.
+CPU_STATE = 32_768  # The numbers of state that keep a core busy
 
 
 def choose(which: Array, these: Value, others: Value) -> Value:
@@ -169,12 +170,21 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
     return slots, scores | {"confidence": model.confidence(questions, slots.thought)}
 
 
+def count_slots(model: Model, puzzles: np.ndarray) -> int:
+    """On a CPU, more slots would only overflow the cache, and idle beside the last puzzles."""
+    devices = utm.sharding(model.config).num_devices
+    B = min(model.config.batch_size, len(puzzles))
+    if jax.default_backend() == "cpu":
+        state = jax.eval_shape(lambda: model.embedding(puzzles[:1, 0]))
+        B = min(B, devices * max(1, CPU_STATE // state.size))
+    return B + -B % devices
+
+
 def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
     """As utm.predict. A puzzle that stops gives its slot to the next, so easy ones stay cheap."""
     config = model.config
     count = len(puzzles)
-    B = min(config.batch_size, count)
-    rows = np.arange(B + -B % utm.sharding(config).num_devices)  # The puzzle in each slot
+    rows = np.arange(count_slots(model, puzzles))  # The puzzle in each slot
 
     def batch() -> Array:
         return utm.shard(config, puzzles.take(rows, axis=0, mode="clip"), "data")

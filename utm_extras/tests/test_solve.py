@@ -192,7 +192,7 @@ def test_the_shipped_weights_solve_a_hard_puzzle_and_other_sizes(tmp_path):
 @needs_shared
 def test_the_shipped_weights_keep_their_score():
     flags = f"--data {SHARED}/data/sudoku-extreme-1k/test.csv --test_puzzles 64 --test_loops 512"
-    assert command(f"eval {SHIPPED} {flags}")["exact_match"] > 0.7
+    assert command(f"eval {SHIPPED} {flags}")["exact_match"] > 0.85
 
 
 def test_mazes_are_learned_solved_and_drawn(capsys):
