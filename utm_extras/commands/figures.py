@@ -31,6 +31,7 @@ CURVES = {
     "router_grad_norm": "norm of the router's gradient",
 }
 CELLS_TESTED = 256 * 81  # For accuracy by loop: 256 Sudoku, or fewer longer puzzles,
+LOOPS_TESTED = 256 * 48  # or fewer that think for long,
 PAIRS_AT_ONCE = 16 * 81**2  # in batches whose attention is no larger than that of 16 Sudoku
 HEADS_IN_A_ROW = 4
 SNAPSHOTS = 4
@@ -168,7 +169,8 @@ def plot_model(figure: Figure, run: utm.Run) -> None:
     task = task_of(model)
     T = model.config.memory_tokens
     depth = retest.settings(run).segments * model.config.max_ponder_steps
-    puzzles = data.test[utm.test_rows(model.config, data, CELLS_TESTED // data.test.shape[2])]
+    count = min(CELLS_TESTED // data.test.shape[2], math.ceil(LOOPS_TESTED / (2 * depth)))
+    puzzles = data.test[utm.test_rows(model.config, data, count)]
     guesses, halts = watch_all(model, puzzles, 2 * depth)
     solved = ((guesses == puzzles[:, 1]) | (puzzles[:, 1] == PAD)).all(axis=2)  # (loops, B)
     few = max(1, PAIRS_AT_ONCE // puzzles.shape[2] ** 2)

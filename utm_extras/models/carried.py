@@ -23,7 +23,7 @@ not made the model sure, is opposed. What the clues force holds against either.
 """
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -147,7 +147,8 @@ def empty_slots(model: Model, puzzles: Array) -> Slots:
 
 
 def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> tuple:
-    """Start new puzzles in the free slots, and run segments until a live one stops."""
+    """On one device: start new puzzles in the free slots, and run segments until a live one stops
+    on any device. So the devices wait for each other once a segment, and not at every loop."""
     segments, loops = model.plan()
     questions = puzzles[:, 0]
 
@@ -161,13 +162,21 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
         return Slots(thought, habit, old.age + 1, done & live), count + 1
 
     def goes_on(carry: tuple[Slots, Array]) -> Array:
-        return ~carry[0].done.any() & (carry[1] < SEGMENTS_AT_ONCE)
+        stopped = jax.lax.psum(carry[0].done.sum(), "data")
+        return (stopped == 0) & (carry[1] < SEGMENTS_AT_ONCE)
 
     slots = slots._replace(age=jnp.where(slots.done, 0, slots.age), done=jnp.zeros_like(live))
-    slots = jax.lax.with_sharding_constraint(slots, utm.sharding(model.config, "data"))
     slots, _ = jax.lax.while_loop(goes_on, advance, (slots, jnp.int32(0)))
     scores = utm.score(slots.thought, puzzles)
     return slots, scores | {"confidence": model.confidence(questions, slots.thought)}
+
+
+def test_step(model: Model, *arrays: Any) -> tuple:
+    mesh = utm.sharding(model.config).mesh
+    share = jax.P("data")
+    inputs = (jax.P(), share, share, share)  # Every device holds the weights.
+    on_devices = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=share, check_vma=False)
+    return on_devices(until_one_stops)(model, *arrays)
 
 
 def count_slots(model: Model, puzzles: np.ndarray) -> int:
@@ -190,7 +199,7 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
         return utm.shard(config, puzzles.take(rows, axis=0, mode="clip"), "data")
 
     slots = utm.compiled(config, empty_slots, model, batch())(model, batch())
-    step = utm.compiled(config, until_one_stops, model, batch(), slots, rows < count)
+    step = utm.compiled(config, test_step, model, batch(), slots, rows < count)
     started = time.perf_counter()
     scores: Record = {}
     with tqdm(total=count, disable=None, leave=False, delay=1, miniters=0) as bar:
