@@ -184,7 +184,7 @@ def count_slots(model: Model, puzzles: np.ndarray) -> int:
     devices = utm.sharding(model.config).num_devices
     B = min(model.config.batch_size, len(puzzles))
     if jax.default_backend() == "cpu":
-        state = jax.eval_shape(lambda: model.embedding(puzzles[:1, 0]))
+        state = jax.eval_shape(model.embedding, puzzles[:1, 0])
         B = min(B, devices * max(1, CPU_STATE // state.size))
     return B + -B % devices
 
