@@ -658,7 +658,7 @@ def initial_state(config: Config, data: Data) -> TrainState:
 # of the slices' gradients is the batch's, so neither devices nor slices change the result.
 
 
-def start(config: Config) -> None:
+def start() -> None:
     """On a CPU, two devices with slices of their own keep the cores busier than one does."""
     with contextlib.suppress(RuntimeError):  # JAX may have started already.
         if jax.config.values["jax_num_cpu_devices"] < 0:
@@ -684,8 +684,9 @@ def slice_size(config: Config, B: int, L: int) -> int:
     stored = N * (24 * config.hidden_size + 4 * config.num_heads * N)  # Roughly, for each layer
     stored *= config.max_ponder_steps * config.layers * jnp.dtype(product_dtype(config)).itemsize
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16e9)
-    room = 26e6 if jax.default_backend() == "cpu" else memory / 2
-    return max(size for size in range(1, B + 1) if B % size == 0 and size <= max(2, room / stored))
+    cache = max(26e6, 2 * stored)  # Even where they overflow it, two puzzles are faster than one.
+    room = cache if jax.default_backend() == "cpu" else memory / 2
+    return max(size for size in range(1, B + 1) if B % size == 0 and size <= max(1, room / stored))
 
 
 def gradient(model: Model, puzzles: Array, step: Array) -> tuple[Model, Arrays]:
@@ -868,8 +869,8 @@ class Run:
         with explained(f"{path} cannot be read"):
             return [json.loads(line) for line in lines if line.count(b"{") == line.count(b"}") > 0]
 
-    def write(self, name: str, *records: Record, content: bytes = b"") -> None:
-        self.store(name, content + "".join(json.dumps(x) + "\n" for x in records).encode())
+    def write(self, name: str, *records: Record) -> None:
+        self.store(name, "".join(json.dumps(record) + "\n" for record in records).encode())
 
     def store(self, name: str, content: bytes) -> None:
         """Write a draft, which takes the file's place in one move."""
@@ -906,7 +907,7 @@ class Run:
         """One .npz file, which has a checksum for each array. The last two are kept."""
         file = io.BytesIO()
         np.savez(file, seconds=seconds, **jax.device_get(named(state)))
-        self.write(f"checkpoints/{int(state.step)}.npz", content=file.getvalue())
+        self.store(f"checkpoints/{int(state.step)}.npz", file.getvalue())
         for _, path in sorted(self.checkpoints().items())[:-2]:
             path.rmtree() if path.is_dir() else path.unlink()
 
@@ -934,7 +935,7 @@ class Run:
         """The averaged weights, on the devices here, with any test-time settings changed."""
         config = Config(**self.record()["config"] | changes)
         parts = recipe(config)
-        start(config)
+        start()
         task = parts.Task(**self.record()["task"])
         shapes = jax.eval_shape(lambda: parts.make_model(config, task))
         return self.restore(config, {"ema": shapes})[0]["ema"]
@@ -1111,7 +1112,7 @@ def train(config: Config, on_record: Callable[[Record], object] = lambda record:
     """Train or resume, then test, even if the run has finished. Returns result.json and the
     `run_dir`. `on_record` gets each new line of metrics.jsonl."""
     parts = recipe(config)
-    start(config)
+    start()
     on_cpu = jax.default_backend() == "cpu"
     device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     divides = on_cpu or config.batch_size % jax.device_count() == 0

@@ -7,7 +7,7 @@ weight depends on the grid's size. Nandwani et al. (arXiv 2202.03229) and SE-RRM
 also have a token for each cell and digit.
 
 With --triads it also reads the three cells that its box shares with its row, and with its column.
-From the houses alone it cannot tell that a box needs its digit in this very row.
+Those show directly when a box needs its digit in this very row.
 
 To the loop, a cell's state is its nine candidates' states side by side: (B, L, 9 D).
 """

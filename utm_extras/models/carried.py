@@ -19,11 +19,11 @@ its habits, which are their running average:
     hint = test_noise * noise + fatigue * (belief - 2 * habit + 0.2)
 
 A new guess is backed, until it has been followed through. One that has long been held, and has
-not made the model sure, is opposed. What the clues force holds against either.
+not made the model sure, is opposed. Backed too strongly, a guess can overrule a clue.
 """
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ from utm_extras.settings import Settings
 HALTING_BIAS = -5.0  # A new halting head never halts.
 FATIGUE_LOOPS = 4  # With fatigue a test's segments are short, so that a hint follows the beliefs.
 HABIT_SEGMENTS = 8  # About how many of them a habit averages
-BASELINE = 0.2  # This keeps the mean hint near that of training.
+BASELINE = 0.2  # Added to every digit's hint. Trials did a little better with it.
 SEGMENTS_AT_ONCE = 128  # Then the host hears from the devices, and can be interrupted.
 CPU_STATE = 32_768  # The numbers of state that keep a core busy
 
@@ -171,12 +171,12 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
     return slots, scores | {"confidence": model.confidence(questions, slots.thought)}
 
 
-def test_step(model: Model, *arrays: Any) -> tuple:
+def test_step(model: Model, puzzles: Array, slots: Slots, live: Array) -> tuple:
     mesh = utm.sharding(model.config).mesh
     share = jax.P("data")
     inputs = (jax.P(), share, share, share)  # Every device holds the weights.
     on_devices = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=share, check_vma=False)
-    return on_devices(until_one_stops)(model, *arrays)
+    return on_devices(until_one_stops)(model, puzzles, slots, live)
 
 
 def count_slots(model: Model, puzzles: np.ndarray) -> int:

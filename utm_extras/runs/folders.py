@@ -33,11 +33,11 @@ class Run(utm.Run):
         saved = super().record()
         return saved | {"config": completed(saved["config"])}
 
-    def write(self, name: str, *records: Record, content: bytes = b"") -> None:
+    def write(self, name: str, *records: Record) -> None:
         """A run of the paper's model stays one that utm.py alone can open."""
         if name == "config.json":
             records = tuple(map(plainest, records))
-        super().write(name, *records, content=content)
+        super().write(name, *records)
 
     def resume(self, state: TrainState) -> tuple[TrainState, float]:
         """With --init_from, the weights are that run's EMA. The optimiser starts anew."""

@@ -39,9 +39,9 @@ def wait_for_all() -> None:
 
 
 class Run(folders.Run):
-    def write(self, name: str, *records: Record, content: bytes = b"") -> None:
+    def write(self, name: str, *records: Record) -> None:
         if is_first():
-            super().write(name, *records, content=content)
+            super().write(name, *records)
 
     def save(self, state: TrainState, seconds: float) -> None:
         if is_first():

@@ -31,14 +31,14 @@ def test_a_bucket_path_is_kept_as_it_is():
 def test_a_run_uploads_in_the_background_and_is_as_one_on_a_disk(trained, bucket, monkeypatch):
     Path("run/checkpoints").mkdir(parents=True)
     writers = {}
-    write = buckets.BucketRun.write
+    store = buckets.BucketRun.store
 
-    def watched(run, name, *records, **content):
+    def watched(run, name, content):
         writers[name] = threading.current_thread() is threading.main_thread()
-        write(run, name, *records, **content)
+        store(run, name, content)
 
     monkeypatch.setattr(buckets, "open_run", buckets.BucketRun)
-    monkeypatch.setattr(buckets.BucketRun, "write", watched)
+    monkeypatch.setattr(buckets.BucketRun, "store", watched)
     command(f"{RUN} --run_dir run --breakdown")
     assert not writers["metrics.jsonl"]
     assert not writers["checkpoints/40.npz"]
