@@ -26,6 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -68,7 +69,7 @@ def small(task=None, **changes):
     config = utm.Config(**SMALL | changes)
     random = np.random.default_rng(0)
     parts = utm.recipe(config)
-    shapes = jax.eval_shape(lambda: parts.make_model(config, task or parts.Task()))
+    shapes = jax.eval_shape(lambda: parts.Model(config, task or parts.Task(), nnx.Rngs(0)))
     return jax.tree.map(lambda x: jnp.array(random.normal(0, 0.4, x.shape), "float32"), shapes)
 
 
@@ -344,9 +345,9 @@ def test_parity_with_the_equations():
 
 
 def test_default_size_and_deep_start():
-    model = jax.jit(lambda: utm.make_model(utm.Config(), utm.Task()))()
+    model = jax.jit(lambda: utm.Model(utm.Config(), utm.Task(), nnx.Rngs(0)))()
     hard = np.where(np.arange(81) % 4, utm.BLANK, 2 + 7 * np.arange(81)[None] % 9)  # 21 clues
-    settle = jax.jit(lambda model: utm.settle(model, hard, 18).steps.mean())
+    settle = jax.jit(lambda model: model.settle(hard, 18).steps.mean())
     assert optax.tree.size(model) == 3_177_612
     assert settle(model) > 17.5
     assert 1.9 < settle(edit(model, {"router.bias": [0]})) < 2.5
@@ -383,7 +384,7 @@ def test_a_test_stops_at_the_last_halt_with_the_answer_of_the_whole_loop(monkeyp
         return halt(*arguments, **options)
 
     monkeypatch.setattr(utm, "halt", counted)
-    close(utm.settle(model, PUZZLES[:2, 0], 1_000_000).logits, full.logits, 1e-6)
+    close(model.settle(PUZZLES[:2, 0], 1_000_000).logits, full.logits, 1e-6)
     assert len(loops_run) == 2
     close(trace["p"], np.full((4, 2, 38), jax.nn.sigmoid(0.5)))
     assert trace["logits"][2:].std(axis=-1).min() > 0.1
@@ -507,8 +508,10 @@ def test_the_schedule_and_the_decay():
 def test_the_ema_warms_up_to_the_papers_decay():
     zeros = jax.tree.map(jnp.zeros_like, small())
     ones = jax.tree.map(jnp.ones_like, small())
+    rule = optax.identity()
+    update = jax.jit(lambda state: state.update(zeros, {})[0].ema.head.bias[0])
     for step, share in ((1, 40 / 41), (360, 0.1), (40_000, 0.001), (60_000, 0.001)):
-        close(utm.update_ema(zeros, ones, step).head.bias[0], share)
+        close(update(utm.TrainState(jnp.int32(step - 1), ones, zeros, (), rule)), share)
 
 
 # Data
@@ -577,7 +580,7 @@ def test_batches_depend_on_seed_and_step_alone(seed, rows, first):
 def test_the_seed_changes_weights_and_batches():
     data = utm.Data(SIX, PUZZLES, PUZZLES)
     configs = [utm.Config(**SMALL, seed=seed) for seed in (0, 1)]
-    heads = [utm.make_model(config, SIX).head.kernel[...] for config in configs]
+    heads = [utm.initial_state(config, data).model.head.kernel[...] for config in configs]
     batches = [next(utm.batches(config, data, 0))[:, 1] for config in configs]
     for first, second in (heads, batches):
         assert (first != second).mean() > 0.5
@@ -904,8 +907,7 @@ def test_an_edited_default_takes_effect_and_a_comment_changes_nothing(trained):
 
 
 def test_an_edited_models_score_is_not_passed_off_as_the_runs(trained, monkeypatch):
-    angles = utm.rope_angles
-    monkeypatch.setattr(utm, "rope_angles", lambda *arguments: 2 * angles(*arguments))
+    monkeypatch.setattr(utm.Context, "rotate", lambda self, x: x)
     scored = command(f"eval {trained}")
     own = utm.Run(trained).read("result.json")
     assert scored["loss"] != own["loss"]
@@ -923,7 +925,7 @@ def test_other_versions_carry_a_run_on_and_say_so(trained, monkeypatch, capsys):
 
     config = configure(RUN)
     data = utm.load_data(config)
-    named = utm.find_run(config, data, []).folder
+    named = utm.find_run(config, utm.describe(config, data))[0].folder
     for folder in (named, f"{named}-edit1"):  # Which of them is the code now?
         shutil.copytree(trained, folder)
     assert "choose one with --run_dir" in refusal(RUN)

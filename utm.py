@@ -17,11 +17,9 @@ Shapes: B batch, L cells, T memory tokens, N = T + L, D width, H heads, K loops,
 import argparse
 import contextlib
 import dataclasses
-import functools
 import io
 import itertools
 import json
-import math
 import os
 import re
 import shlex
@@ -30,6 +28,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from threading import current_thread, main_thread
@@ -50,7 +49,10 @@ except ImportError as error:
     INSTALL = 'pip install "flax>=0.12.8,<=0.12.12" "jax<0.12.2" datasets'
     raise SystemExit(f"utm: {error}. Run {INSTALL}, then restart Python.") from None
 
-__version__ = "3.1.0"
+__version__ = "3.2.0"
+VERSIONS = f"utm {__version__}, " + ", ".join(x.__version__ for x in (jax, flax, optax))
+FORMAT = 3  # Of a run's folder
+SCORES = "exact match {exact_match:.1%}, cells {cell_accuracy:.1%}, mean halt {mean_halt:.1f}"
 NOTEBOOK_ARGS = "--preset mini"  # The flags that this file runs with when pasted into a cell.
 
 # ======================================== Configuration ========================================
@@ -63,7 +65,6 @@ Value = TypeVar("Value")
 MINI_MODEL = dict(memory_tokens=8, hidden_size=64, num_heads=4, max_ponder_steps=10, mlp_ratio=1.5)
 MINI_RECIPE = dict(batch_size=16, steps=3000, lr=7e-3, warmup_steps=700, weight_decay=0.1)
 MINI: Record = MINI_MODEL | MINI_RECIPE | dict(data="hard-mini", eval_interval=300)
-PRESETS = {"paper": {}, "mini": MINI}
 
 
 class Refusal(ValueError):
@@ -91,22 +92,11 @@ def flag(default: Value, doc: str, *others: str, low: float = 0, high: float = 2
     return dataclasses.field(default=default, metadata=about)
 
 
-def checked(field: dataclasses.Field, value: Any) -> Any:
-    """The value of a flag as its own plain type, if it is among its choices or in its range."""
-    kind: type = type(field.default)
-    choices = field.metadata["choices"]
-    low, high = field.metadata["range"]
-    require(not choices or value in choices, f"--{field.name} must be one of {choices}")
-    if kind is not str:
-        valid = not isinstance(value, str) and low <= value <= high and kind(value) == value
-        require(valid, f"--{field.name} must be {kind.__name__}, {low} to {high}, not {value!r}")
-    return kind(value)
-
-
 @dataclasses.dataclass(frozen=True, init=False)
 class Config:
     """Every setting, and so every flag. The defaults are the paper's."""
 
+    PRESETS = {"paper": {}, "mini": MINI}
     preset: str = flag("paper", "the settings to start from", *list(PRESETS)[1:])
     # The model
     memory_tokens: int = flag(16, "T: learned tokens beside the cells", high=1024)
@@ -147,14 +137,19 @@ class Config:
     TESTING = {"test_loops", "test_puzzles", "first_rows"}
     FREE = TESTING | {"eval_puzzles", "eval_interval", "log_interval", "checkpoint_interval"}
     FREE |= {"run_dir", "data"}  # Data is known by its content, not by its place.
-    PRESETS = PRESETS
 
     def __init__(self, **flags: Any) -> None:
         """A setting comes from its flag, else from the preset, else from the paper."""
         by_epochs = {"steps": 0} if "epochs" in flags else {}  # They outrank a preset's steps.
         given = self.PRESETS.get(flags.get("preset", "paper"), {}) | by_epochs | flags
-        for field in dataclasses.fields(self):
-            vars(self)[field.name] = checked(field, given.get(field.name, field.default))
+        for name, field in self.__dataclass_fields__.items():
+            value = given.get(name, field.default)
+            kind: type = type(field.default)
+            low, high = field.metadata["range"]
+            if kind is not str:
+                valid = not isinstance(value, str) and low <= value <= high and kind(value) == value
+                require(valid, f"--{name} must be {kind.__name__}, {low} to {high}, not {value!r}")
+            vars(self)[name] = kind(value)
         sizes = f"--num_heads {self.num_heads} must divide --hidden_size {self.hidden_size}"
         require(self.hidden_size % (2 * self.num_heads) == 0, f"{sizes} into even widths")
 
@@ -187,25 +182,20 @@ def tokenise(grids: list[str]) -> np.ndarray:
     """From grids of one size, written as digits with . or 0 for a blank, to (rows, L) tokens."""
     characters = np.array(grids, bytes).view(np.uint8).reshape(len(grids), -1)
     tokens = np.where(characters == ord("."), BLANK, characters - ord("0") + BLANK)
-    side = math.sqrt(tokens.shape[1])
+    side = np.sqrt(tokens.shape[1])
     valid = side.is_integer() and tokens.min() >= BLANK and tokens.max() <= BLANK + side
     require(valid, "each grid must have n x n cells, and each cell a dot or a digit up to n")
     return tokens
-
-
-def download(name: str, split: str) -> dict[str, list]:
-    """A split's columns. They must be read as text, or an answer's digits would become a float."""
-    with explained(f"the download of {name} failed. Offline, try --preset mini"):
-        datasets = import_module("datasets")  # Slow to import, so only when needed
-        text = {"question": str, "answer": str}
-        return datasets.load_dataset(name, split=split, converters=text).to_dict()
 
 
 def load_data(config: Config) -> Data:
     if config.data == "hard-mini":
         return generate_sudoku()
     if config.data == "sapientinc/sudoku-extreme":  # Sapient Intelligence's 3.83M + 423k puzzles
-        tables = [download(config.data, split) for split in ("train", "test")]
+        with explained(f"the download of {config.data} failed. Offline, try --preset mini"):
+            as_text = {"question": str, "answer": str}  # Or an answer would be read as a float.
+            hub = import_module("datasets").load_dataset(config.data, converters=as_text)
+        tables = [hub["train"].to_dict(), hub["test"].to_dict()]
         splits = [np.stack([tokenise(t["question"]), tokenise(t["answer"])], 1) for t in tables]
         return Data(Task(), splits[0], splits[1], {"rating": np.array(tables[1]["rating"])})
     return extras(f"--data {config.data}").read_data(config)
@@ -214,12 +204,11 @@ def load_data(config: Config) -> Data:
 def batches(config: Config, data: Data, first_step: int) -> Iterator[np.ndarray]:
     """(B, 2, L) puzzles for each step, from the seed and step alone, so that a run can resume."""
     per_epoch = max(1, len(data.train) // config.batch_size)
-    first_epoch, skipped = divmod(first_step, per_epoch)
-    for epoch in itertools.count(first_epoch):
+    for epoch in itertools.count(first_step // per_epoch):
         order = np.random.default_rng([config.seed, epoch]).permutation(len(data.train))
-        for rows in np.resize(order, (per_epoch, config.batch_size))[skipped:]:
+        done = max(0, first_step - epoch * per_epoch)
+        for rows in np.resize(order, (per_epoch, config.batch_size))[done:]:
             yield data.train[rows]
-        skipped = 0
 
 
 # =================================== Memory tokens and RoPE ====================================
@@ -266,27 +255,22 @@ class Embedding(nnx.Module):
         return jnp.concatenate([memory, cells], axis=1)
 
 
-def rope_angles(positions: Array, width: int) -> Array:
-    """An angle per position and pair of features, at rates that fall from 1 to 1/10,000."""
-    rates = 10_000.0 ** (-jnp.arange(0, width, 2) / width)
-    return positions[..., None] * rates
-
-
-def rotate(x: Array, angles: Array) -> Array:
-    """Turn each pair of features of x, (B, H, N, D/H). Feature i is paired with i + half."""
-    a, b = jnp.split(x, 2, axis=-1)
-    cos = jnp.cos(angles)
-    sin = jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
-
-
-@dataclasses.dataclass
 class Context:
-    """What stays the same from loop to loop."""
+    """What stays the same from loop to loop: the embedded puzzle x, (B, N, D), and its RoPE."""
 
-    x: Array  # (B, N, D) the embedded puzzle
-    angles: Array  # (N, D/H/2) for RoPE
-    mask: Array | None = None  # Who may attend to whom. In Sudoku, everyone.
+    def __init__(self, x: Array, T: int, width: int) -> None:
+        positions = jnp.concatenate([jnp.arange(T), jnp.arange(x.shape[1] - T)])
+        rates = 10_000.0 ** (-jnp.arange(0, width, 2) / width)  # From 1 down to 1/10,000
+        self.angles = positions[:, None] * rates  # (N, D/H/2), one for each pair of features
+        self.x = x
+        self.mask: Array | None = None  # Who may attend to whom. In Sudoku, everyone.
+
+    def rotate(self, x: Array) -> Array:
+        """Turn each pair of features of x, (B, H, N, D/H). Feature i is paired with i + half."""
+        a, b = jnp.split(x, 2, axis=-1)
+        cos = jnp.cos(self.angles)
+        sin = jnp.sin(self.angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
 # ========================================== The block ==========================================
@@ -338,14 +322,6 @@ class Derf(nnx.Module):
         return jax.lax.erf(self.alpha[...] * x + self.shift[...])
 
 
-def attend(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Array]:
-    """softmax(q k / sqrt(D/H)) v. Also the weights, which cost nothing unless someone looks."""
-    q = q / math.sqrt(q.shape[-1])
-    logits = jnp.matmul(q.astype(v.dtype), k.astype(v.dtype).mT, preferred_element_type="float32")
-    weights = jax.nn.softmax(logits, where=mask)  # (B, H, N, N)
-    return weights.astype(v.dtype) @ v, weights.mean(axis=0)
-
-
 class Attention(nnx.Module):
     """Every token, cell or memory, reads every other."""
 
@@ -363,12 +339,17 @@ class Attention(nnx.Module):
         B, N, D = x.shape
         qkv = project(x, self.query[...], self.key[...], self.value[...])
         q, k, v = (y.reshape(B, N, -1, self.width).swapaxes(1, 2) for y in qkv)  # (B, H, N, D/H)
-        y, weights = self.mix(self.query_norm(q), self.key_norm(k), v, context)
+        y, weights = self.attend(self.query_norm(q), self.key_norm(k), v, context)
         [y] = project(y.swapaxes(1, 2).reshape(B, N, D), self.out[...])
         return y, weights
 
-    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
-        return attend(rotate(q, context.angles), rotate(k, context.angles), v, context.mask)
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
+        """softmax(q k / sqrt(D/H)) v. Also the weights, which cost nothing unless someone looks."""
+        q = (context.rotate(q) / self.width**0.5).astype(v.dtype)
+        k = context.rotate(k).astype(v.dtype)
+        logits = jnp.matmul(q, k.mT, preferred_element_type="float32")
+        weights = jax.nn.softmax(logits, where=context.mask)  # (B, H, N, N)
+        return weights.astype(v.dtype) @ v, weights.mean(axis=0)
 
 
 class SwiGLU(nnx.Module):
@@ -381,13 +362,9 @@ class SwiGLU(nnx.Module):
         self.up = matrix(rngs, D, inner)
         self.down = matrix(rngs, inner, D)
 
-    def hidden(self, x: Array) -> Array:
-        gate, up = project(x, widen(self.gate[...], x), widen(self.up[...], x))
-        return jax.nn.silu(gate) * up
-
     def __call__(self, x: Array) -> Array:
-        [y] = project(self.hidden(x), widen(self.down[...].T, x).T)
-        return y
+        gate, up = project(x, widen(self.gate[...], x), widen(self.up[...], x))
+        return project(jax.nn.silu(gate) * up, widen(self.down[...].T, x).T)[0]
 
 
 class Layer(nnx.Module):
@@ -477,12 +454,11 @@ class Model(nnx.Module):
     def start(self, questions: Array) -> tuple[Thought, Context]:
         """Before the first loop, every token is running and has no weight."""
         x = self.embedding(questions)
-        B, L = questions.shape
-        positions = jnp.concatenate([jnp.arange(self.config.memory_tokens), jnp.arange(L)])
-        angles = rope_angles(positions, self.config.hidden_size // self.config.num_heads)
+        width = self.config.hidden_size // self.config.num_heads
         zeros = jnp.zeros(x.shape[:2])  # (B, N)
-        logits = jnp.zeros((B, L, self.task.vocab))
-        return Thought(x, zeros == 0, zeros, zeros, zeros, logits), Context(x, angles)
+        logits = jnp.zeros((*questions.shape, self.task.vocab))
+        thought = Thought(x, zeros == 0, zeros, zeros, zeros, logits)
+        return thought, Context(x, self.config.memory_tokens, width)
 
     def loop_input(self, h: Array, t: Any, context: Context) -> Array:
         """The step embedding lets the same weights act differently at each loop. It wraps."""
@@ -512,14 +488,21 @@ class Model(nnx.Module):
         names = list(report) if trace else ["p", "w"]
         return thought, {name: jnp.stack([report[name] for report in reports]) for name in names}
 
+    def settle(self, questions: Array, loops: int) -> Thought:
+        """A test needs no gradient, so it can be a `while` loop, which ends at the last halt."""
+        first, context = self.start(questions)
+
+        def think(carry: tuple[Thought, int]) -> tuple[Thought, int]:
+            thought, t = carry
+            thought, _ = self.think(thought, context, t, loops)
+            return thought, t + 1
+
+        return jax.lax.while_loop(lambda carry: carry[0].running.any(), think, (first, 0))[0]
+
     def __call__(self, questions: Array, loops: int = 0) -> tuple[Thought, Arrays]:
         """The answers that `eval` scores, and a trace of every loop."""
         loops = loops or self.config.test_loops or self.config.max_ponder_steps
         return self.ponder(questions, loops, trace=True)
-
-
-def make_model(config: Config, task: Task) -> Model:
-    return Model(config, task, nnx.Rngs(config.seed))
 
 
 # ============================== The loss and the ponder gradient ===============================
@@ -534,34 +517,21 @@ def make_model(config: Config, task: Task) -> Model:
 # Over five seeds, it solves nearly as many puzzles in a fifth fewer loops.
 
 
-def score(thought: Thought, puzzles: Array) -> Arrays:
-    """How each puzzle went, as sums over its cells or over its tokens. Padding counts in none."""
-    questions = puzzles[:, 0]
+def score(thought: Thought, puzzles: Array, axis: int | None = None) -> Arrays:
+    """Means over the batch, or with axis 1, over each puzzle. Padding counts in none."""
     answers = puzzles[:, 1].astype(int)
-    T = thought.steps.shape[1] - questions.shape[1]
     cells = answers != PAD  # (B, L)
-    tokens = jnp.pad(questions != PAD, [(0, 0), (T, 0)], constant_values=True)  # (B, N)
+    T = thought.steps.shape[1] - answers.shape[1]
+    tokens = jnp.pad(puzzles[:, 0] != PAD, [(0, 0), (T, 0)], constant_values=True)  # (B, N)
+    right = thought.logits.argmax(axis=-1) == answers
     loss = optax.softmax_cross_entropy_with_integer_labels(thought.logits, answers)
-    guess = thought.logits.argmax(-1).astype(puzzles.dtype)
     return {
-        "guess": guess,
-        "cells": cells.sum(axis=1),
-        "correct": (guess == answers).sum(axis=1, where=cells),
-        "loss": loss.sum(axis=1, where=cells),
-        "tokens": tokens.sum(axis=1),
-        "steps": thought.steps.sum(axis=1, where=tokens),
-        "remainder": thought.remainder.sum(axis=1, where=tokens),
-        "loops": thought.steps.max(axis=1),  # A puzzle takes as long as its slowest token.
-    }
-
-
-def summarise(scores: Record) -> Record:
-    """Exact match counts whole puzzles. Cell accuracy, which includes the clues, is far higher."""
-    return {
-        "exact_match": (scores["correct"] == scores["cells"]).mean(),
-        "cell_accuracy": scores["correct"].sum() / scores["cells"].sum(),
-        "loss": scores["loss"].sum() / scores["cells"].sum(),
-        "mean_halt": scores["steps"].sum() / scores["tokens"].sum(),
+        "exact_match": right.all(axis=1, keepdims=True, where=cells).mean(axis),  # Whole puzzles
+        "cell_accuracy": right.mean(axis, where=cells),  # With the clues, and so far higher
+        "loss": loss.mean(axis, where=cells),
+        "ponder_cost": (thought.steps + thought.remainder).mean(axis, where=tokens),
+        "mean_halt": thought.steps.mean(axis, where=tokens),
+        "mean_loops": thought.steps.max(axis=1, keepdims=True).mean(axis),  # The slowest token's
     }
 
 
@@ -569,11 +539,7 @@ def loss_fn(model: Model, puzzles: Array, step: Array) -> tuple[Array, tuple[Arr
     """The loss of a batch, with its metrics and the model's last Thought."""
     config = model.config
     thought, by_loop = model.ponder(puzzles[:, 0], config.max_ponder_steps)
-    scores = score(thought, puzzles)
-    metrics = summarise(scores)
-
-    pondering = scores["steps"] + scores["remainder"]
-    metrics["ponder_cost"] = pondering.sum() / scores["tokens"].sum()
+    metrics = score(thought, puzzles)
     warmth = jnp.minimum(1, step / config.lambda_warmup_steps) if config.lambda_warmup_steps else 1
     loss = metrics["loss"] + warmth * config.ponder_lambda * metrics["ponder_cost"]
 
@@ -602,23 +568,16 @@ def make_optimizer(config: Config, steps: int) -> optax.GradientTransformation:
     """The rate rises linearly from 0, then falls along a cosine to 1e-5 at the last step."""
     warmup = min(config.warmup_steps, steps - 1)
     rate = optax.warmup_cosine_decay_schedule(0.0, config.lr, warmup, steps, min(1e-5, config.lr))
-
-    def adamw(decay: float) -> optax.GradientTransformation:
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=decay))
+    decay = config.weight_decay if config.optimizer == "adamw" else 0.01
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=decay))
+    if config.optimizer == "adamw":
+        return adamw
 
     def group(path: tuple, array: Array) -> str:  # Tables, read-outs and vectors stay on AdamW.
         return "muon" if path[0].name == "layers" and array.ndim == 2 else "adamw"
 
-    if config.optimizer == "adamw":
-        return adamw(config.weight_decay)
     muon = optax.contrib.muon(rate, weight_decay=config.weight_decay, consistent_rms=0.2)
-    groups = functools.partial(jax.tree.map_with_path, group)
-    return optax.partition({"muon": muon, "adamw": adamw(0.01)}, groups)
-
-
-def update_ema(ema: Model, model: Model, step: Array) -> Model:
-    decay = jnp.minimum(model.config.ema_decay, step / (step + EMA_WARMUP))
-    return optax.incremental_update(model, ema, step_size=1 - decay)
+    return optax.partition({"muon": muon, "adamw": adamw}, partial(jax.tree.map_with_path, group))
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -630,14 +589,16 @@ class TrainState(flax.struct.PyTreeNode):
     optimizer: optax.OptState
     rule: optax.GradientTransformation = flax.struct.field(pytree_node=False)
 
-    def update(self, grads: Model) -> tuple[Self, Arrays]:
+    def update(self, grads: Model, metrics: Arrays) -> tuple[Self, Arrays]:
         """The next weights and their EMA. The paper watches the router by its gradient's norm."""
         updates, moments = self.rule.update(grads, self.optimizer, self.model)
         model = optax.apply_updates(self.model, updates)
-        ema = update_ema(self.ema, model, self.step + 1)
+        step = self.step + 1
+        decay = jnp.minimum(model.config.ema_decay, step / (step + EMA_WARMUP))
+        ema = optax.incremental_update(model, self.ema, step_size=1 - decay)
         trees = {"grad_norm": grads, "router_grad_norm": grads.router, "weight_norm": model}
-        norms = {name: optax.tree.norm(tree) for name, tree in trees.items()}
-        return self.replace(step=self.step + 1, model=model, ema=ema, optimizer=moments), norms
+        metrics = metrics | {name: optax.tree.norm(tree) for name, tree in trees.items()}
+        return self.replace(step=step, model=model, ema=ema, optimizer=moments), metrics
 
 
 def count_steps(config: Config, data: Data) -> int:
@@ -647,7 +608,7 @@ def count_steps(config: Config, data: Data) -> int:
 
 
 def initial_state(config: Config, data: Data) -> TrainState:
-    model = make_model(config, data.task)
+    model = Model(config, data.task, nnx.Rngs(config.seed))
     rule = make_optimizer(config, count_steps(config, data))
     return TrainState(jnp.int32(0), model, model, rule.init(model), rule)
 
@@ -670,12 +631,8 @@ def start() -> None:
 
 def sharding(config: Config, *axes: str) -> jax.NamedSharding:
     """Each device gets a copy of an array, or with "data", a share of its first axis."""
-    devices = jax.devices()[: math.gcd(config.batch_size, jax.device_count())]
+    devices = jax.devices()[: np.gcd(config.batch_size, jax.device_count())]
     return jax.NamedSharding(jax.sharding.Mesh(devices, ("data",)), jax.P(*axes))
-
-
-def shard(config: Config, array: np.ndarray, *axes: str) -> Array:
-    return jax.make_array_from_process_local_data(sharding(config, *axes), array, array.shape)
 
 
 def slice_size(config: Config, B: int, L: int) -> int:
@@ -689,27 +646,25 @@ def slice_size(config: Config, B: int, L: int) -> int:
     return max(size for size in range(1, B + 1) if B % size == 0 and size <= max(1, room / stored))
 
 
-def gradient(model: Model, puzzles: Array, step: Array) -> tuple[Model, Arrays]:
-    """On one device: the mean gradient and metrics of its slices, and then of all the devices."""
+def device_step(state: TrainState, puzzles: Array) -> tuple[TrainState, Arrays]:
+    """On one device: the mean gradient of its slices, then of all the devices, then the update."""
     B, _, L = puzzles.shape
-    slices = puzzles.reshape(-1, slice_size(model.config, B, L), 2, L)
+    slices = puzzles.reshape(-1, slice_size(state.model.config, B, L), 2, L)
 
     def add_slice(mean: Model, puzzles: Array) -> tuple[Model, Arrays]:
-        grads, (metrics, _) = jax.grad(loss_fn, has_aux=True)(model, puzzles, step)
+        grads, (metrics, _) = jax.grad(loss_fn, has_aux=True)(state.model, puzzles, state.step)
         return optax.tree.add_scale(mean, 1 / len(slices), grads), metrics
 
-    grads, by_slice = jax.lax.scan(add_slice, optax.tree.zeros_like(model), slices)
+    grads, by_slice = jax.lax.scan(add_slice, optax.tree.zeros_like(state.model), slices)
     metrics = {name: values.mean(axis=0) for name, values in by_slice.items()}
-    return jax.lax.pmean((grads, metrics), "data")
+    return state.update(jax.lax.pmean(grads, "data"), jax.lax.pmean(metrics, "data"))
 
 
 def train_step(state: TrainState, puzzles: Array) -> tuple[TrainState, Arrays]:
     mesh = sharding(state.model.config).mesh
-    inputs = (jax.P(), jax.P("data"), jax.P())  # Only the puzzles are shared out.
+    inputs = (jax.P(), jax.P("data"))  # Only the puzzles are shared out.
     on_devices = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=jax.P(), check_vma=False)
-    grads, metrics = on_devices(gradient)(state.model, puzzles, state.step)
-    state, norms = state.update(grads)
-    return state, metrics | norms
+    return on_devices(device_step)(state, puzzles)
 
 
 def compiled(config: Config, function: Callable, *args: Any, **options: Any) -> Callable:
@@ -728,21 +683,10 @@ def compiled(config: Config, function: Callable, *args: Any, **options: Any) -> 
 # The weights trained on 10 loops are tested again, and solve more puzzles.
 
 
-def settle(model: Model, questions: Array, loops: int) -> Thought:
-    """A test needs no gradient, so it can be a `while` loop, which ends when all have halted."""
-    first, context = model.start(questions)
-
-    def think(carry: tuple[Thought, int]) -> tuple[Thought, int]:
-        thought, t = carry
-        thought, _ = model.think(thought, context, t, loops)
-        return thought, t + 1
-
-    return jax.lax.while_loop(lambda carry: carry[0].running.any(), think, (first, 0))[0]
-
-
 def test_step(model: Model, puzzles: Array) -> Arrays:
     loops = model.config.test_loops or model.config.max_ponder_steps
-    return score(settle(model, puzzles[:, 0], loops), puzzles)
+    thought = model.settle(puzzles[:, 0], loops)
+    return score(thought, puzzles, axis=1) | {"guess": thought.logits.argmax(axis=-1)}
 
 
 def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
@@ -750,14 +694,11 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
     config = model.config
     B = min(config.batch_size, len(puzzles))
     B += -B % sharding(config).num_devices
-
-    def batch(first: int) -> Array:  # The last is filled up with copies, which are dropped below.
-        return shard(config, puzzles.take(first + np.arange(B), axis=0, mode="clip"), "data")
-
-    step = compiled(config, test_step, model, batch(0))
+    shape = ((len(puzzles) + B - 1) // B, B, *puzzles.shape[1:])
+    padded = np.resize(puzzles, shape)  # The last batch is filled up with copies, dropped below.
+    step = compiled(config, test_step, model, jax.device_put(padded[0], sharding(config, "data")))
     started = time.perf_counter()
-    firsts = tqdm(range(0, len(puzzles), B), disable=None, leave=False)
-    parts = [jax.device_get(step(model, batch(first))) for first in firsts]
+    parts = [jax.device_get(step(model, x)) for x in tqdm(padded, disable=None, leave=False)]
     scores = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(puzzles)], *parts)
     return scores, time.perf_counter() - started
 
@@ -770,9 +711,9 @@ def test_rows(config: Config, data: Data, count: int) -> np.ndarray:
 
 
 def tally(scores: Record, seconds: float) -> Record:
-    result = {name: float(value) for name, value in summarise(scores).items()}
-    result |= {"mean_loops": float(scores["loops"].mean()), "max_loops": int(scores["loops"].max())}
-    return result | {"puzzles": len(scores["loops"]), "eval_seconds": seconds}
+    result = {name: float(x.mean(dtype=float)) for name, x in scores.items() if name != "guess"}
+    result["max_loops"] = int(scores["mean_loops"].max())
+    return result | {"puzzles": len(scores["guess"]), "eval_seconds": seconds}
 
 
 def evaluate(model: Model, data: Data, count: int = 0) -> Record:
@@ -783,11 +724,10 @@ def evaluate(model: Model, data: Data, count: int = 0) -> Record:
 def attention_shares(model: Model, questions: Array) -> Arrays:
     """The paper's diagnostic: how much of each head's attention goes to memory, and to cells."""
     T = model.config.memory_tokens
-    parts = {"memory": slice(T), "cell": slice(T, None)} if T else {}
+    parts = [("memory", slice(T)), ("cell", slice(T, None))] if T else []
     _, trace = model.ponder(questions, model.config.max_ponder_steps, trace=True)
     weights = trace["attention"].mean(axis=0)  # (H, N, N)
-    pairs = itertools.product(parts, parts)
-    return {f"{a}_to_{b}": weights[:, parts[a], parts[b]].sum(2).mean(1) for a, b in pairs}
+    return {f"{a}_to_{b}": weights[:, i, j].sum(2).mean(1) for a, i in parts for b, j in parts}
 
 
 # ==================================== Puzzles for `mini` =======================================
@@ -796,13 +736,14 @@ def attention_shares(model: Model, questions: Array) -> Arrays:
 
 GRID = (3, 2, 2, 3, 6)
 GROUPS = [(2, 3), (0, 1), (1, 3), (4,)]  # A digit's places in a row, column, box; a cell's digits
+DIGITS = FIRST_DIGIT + np.arange(6, dtype=np.uint8)
 ROUNDS = 6
 
 
 def possible(known: np.ndarray) -> np.ndarray:
     """Each group holds exactly one truth, so knowing that one rules out the others."""
-    settled: list = [known.any(axes, keepdims=True) for axes in GROUPS]
-    return ~functools.reduce(np.logical_or, settled)
+    in_row, in_column, in_box, in_cell = (known.any(axes, keepdims=True) for axes in GROUPS)
+    return ~(in_row | in_column | in_box | in_cell)
 
 
 def deduce(known: np.ndarray) -> np.ndarray:
@@ -822,20 +763,17 @@ def generate_sudoku(tries: int = 32_000, held_out: int = 1024) -> Data:
         truth = deduce(truth)
     valid = np.all([(truth.sum(axes) == 1).reshape(-1, tries) for axes in GROUPS], axis=(0, 1))
     distinct = np.unique(truth.argmax(axis=4).reshape(36, -1).T[valid], axis=0)
-    answers = random.permutation(distinct).T  # (36, puzzles)
+    answers = FIRST_DIGIT + random.permutation(distinct).astype(np.uint8)  # (puzzles, 36)
 
-    truth = np.ascontiguousarray(answers[:, None] == np.arange(6)[:, None])  # (36, 6, puzzles)
-    clues = np.ones(answers.shape, bool)
-    each = np.arange(len(distinct))
-    for cell in random.random(clues.shape).argsort(axis=0):  # Drop each clue that is not needed.
-        clues[cell, each] = False
-        known = (truth & clues[:, None]).reshape(*GRID, -1)
+    questions = answers
+    for cell in random.random(answers.T.shape).argsort(axis=0):  # Drop each clue that can go.
+        fewer = np.where(np.arange(36) == cell[:, None], BLANK, questions)
+        known = (fewer.T.copy()[:, None] == DIGITS[:, None]).reshape(*GRID, -1)
         for _ in range(ROUNDS):
             known = deduce(known)
-        clues[cell, each] = (known.reshape(truth.shape) != truth).any(axis=(0, 1))
-
-    tokens = (FIRST_DIGIT + answers.T).astype(np.uint8)
-    puzzles = np.stack([np.where(clues.T, tokens, BLANK), tokens], axis=1)
+        is_solved = known.any(axis=4).all(axis=(0, 1, 2, 3))
+        questions = np.where(is_solved[:, None], fewer, questions)
+    puzzles = np.stack([questions, answers], axis=1)
     return Data(Task(FIRST_DIGIT + 6, "123456"), puzzles[:-held_out], puzzles[-held_out:])
 
 
@@ -843,12 +781,10 @@ def generate_sudoku(tries: int = 32_000, held_out: int = 1024) -> Data:
 # It holds config.json, metrics.jsonl, checkpoints/ and, at the end, result.json. The process can
 # be killed at any moment and started again: only a line of the metrics can be left half written.
 
-FORMAT = 3
-
 
 def named(tree: Any) -> Arrays:
     """Each array by its path, such as "ema.router.bias": the names in a checkpoint."""
-    name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    name = partial(jax.tree_util.keystr, simple=True, separator=".")
     return {name(path).removesuffix(".value"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
@@ -897,12 +833,6 @@ class Run:
         has_files = (self.read("config.json") or self.history()) and self.record()
         return bool(self.checkpoints() or (has_files and self.read("result.json")))
 
-    def claim(self, config: Config, data: Data, code: list[int]) -> None:
-        known = self.record()["code"] if self.is_taken() else {}  # Under other versions
-        record = {"format": FORMAT, "config": vars(config), "flags": flag_words(config)}
-        record |= {"task": vars(data.task), "data": checksum(data)}
-        self.write("config.json", record | {"code": known | {VERSIONS: code}})
-
     def save(self, state: TrainState, seconds: float) -> None:
         """One .npz file, which has a checksum for each array. The last two are kept."""
         file = io.BytesIO()
@@ -921,7 +851,7 @@ class Run:
         for name, array in named(like).items():
             fits = name in saved and saved[name].shape == array.shape
             require(fits, f"{self.folder} holds another model: its weights differ at {name}")
-        arrays = [shard(config, saved[name]) for name in named(like)]
+        arrays = jax.device_put([saved[name] for name in named(like)], sharding(config))
         return jax.tree.unflatten(jax.tree.structure(like), arrays), float(saved["seconds"])
 
     def resume(self, state: TrainState) -> tuple[TrainState, float]:
@@ -934,10 +864,9 @@ class Run:
     def load(self, **changes: Any) -> Model:
         """The averaged weights, on the devices here, with any test-time settings changed."""
         config = Config(**self.record()["config"] | changes)
-        parts = recipe(config)
-        start()
-        task = parts.Task(**self.record()["task"])
-        shapes = jax.eval_shape(lambda: parts.make_model(config, task))
+        recipe(config).start()
+        task = recipe(config).Task(**self.record()["task"])
+        shapes = jax.eval_shape(lambda: recipe(config).Model(config, task, nnx.Rngs(0)))
         return self.restore(config, {"ema": shapes})[0]["ema"]
 
     def lock(self) -> contextlib.AbstractContextManager:
@@ -964,8 +893,6 @@ class Run:
 # to the arithmetic shows, in a notebook too, and a comment or another device does not. Programs can
 # be compared only under the same versions.
 
-VERSIONS = f"utm {__version__}, " + ", ".join(x.__version__ for x in (jax, flax, optax))
-
 
 def program(config: Config, task: Task) -> int:
     """A checksum of the code that makes a state and updates it, whatever the seed and devices."""
@@ -978,43 +905,42 @@ def program(config: Config, task: Task) -> int:
         return zlib.crc32(step.trace().lower(lowering_platforms=("cpu",)).as_text().encode())
 
 
-def batch_order(config: Config, data: Data) -> int:
-    draw = functools.partial(recipe(config).batches, dataclasses.replace(config, seed=0), data)
-    return zlib.crc32(np.array([next(draw(0)), next(draw(count_steps(config, data)))]).data)
-
-
 def checksum(data: Data) -> str:
     crc = zlib.crc32(data.test.data, zlib.crc32(data.train.data))
     return f"of {len(data.train)} + {len(data.test)} rows, CRC {crc:x}"
 
 
-def flag_words(config: Config) -> list[str]:
-    """The flags that set this run's weights apart from its preset's."""
+def describe(config: Config, data: Data) -> Record:
+    """A run's config.json. Its first batch and its last stand for the order of them all."""
+    draw = partial(recipe(config).batches, dataclasses.replace(config, seed=0), data)
+    order = zlib.crc32(np.array([next(draw(0)), next(draw(count_steps(config, data)))]).data)
     preset = vars(type(config)(preset=config.preset))
-    return [f"{k}-{x}" for k, x in vars(config).items() if x != preset[k] and k not in config.FREE]
+    flags = [f"{k}-{x}" for k, x in vars(config).items() if x != preset[k] and k not in config.FREE]
+    record = {"format": FORMAT, "config": vars(config), "flags": flags}
+    record |= {"task": vars(data.task), "data": checksum(data)}
+    return record | {"code": {VERSIONS: [program(config, data.task), order]}}
 
 
-def find_run(config: Config, data: Data, code: list[int]) -> Run:
-    """The folder given, or named from the flags. If another run has it, NAME-edit1, and so on."""
-    name = re.sub(r"[^\w.]+", "-", " ".join([config.preset, *flag_words(config)]))[:80]
-    facts = json.dumps([config.PRESETS[config.preset], flag_words(config), checksum(data)])
+def find_run(config: Config, ours: Record) -> tuple[Run, Record]:
+    """The folder given or named from the flags, else NAME-edit1 and so on, and its config.json."""
+    name = re.sub(r"[^\w.]+", "-", " ".join([config.preset, *ours["flags"]]))[:80]
+    facts = json.dumps([config.PRESETS[config.preset], ours["flags"], ours["data"]])
     default = f"{os.getenv('UTM_RUNS', 'runs')}/{name}-{zlib.crc32(facts.encode()):08x}"
     run = home = recipe(config).Run(config.run_dir or default)
     edits = (recipe(config).Run(f"{home.folder}-edit{number}") for number in itertools.count(1))
     while run.is_taken():
         saved = run.record()
-        changed = {name for name, _ in saved["config"].items() - vars(config).items()}
-        alike = changed <= config.FREE and saved["data"] == checksum(data)
-        then = saved["code"].get(VERSIONS)
-        if alike and then is None:
+        changed = {name for name, _ in saved["config"].items() - ours["config"].items()}
+        alike = changed <= config.FREE and saved["data"] == ours["data"]
+        if alike and VERSIONS not in saved["code"]:
             unclear = f"other versions made {run.folder} and its edits: choose one with --run_dir"
             require(config.run_dir or not next(edits).is_taken(), unclear)
             say("Other versions began this run, so an edit since then would go unseen.")
-        if alike and then in (code, None):
-            break
+        if alike and saved["code"].get(VERSIONS) in (ours["code"][VERSIONS], None):
+            return run, ours | {"code": saved["code"] | ours["code"]}
         say(f"{run.folder} is kept as it is: it has other code, settings or data.")
         run = next(edits)
-    return run
+    return run, ours
 
 
 # =========================================== Training ===========================================
@@ -1027,37 +953,27 @@ def say(message: str) -> None:
             sys.stdout.flush()
 
 
-def headline(record: Record) -> str:
-    text = "exact match {exact_match:.1%}, cells {cell_accuracy:.1%}, mean halt {mean_halt:.1f}"
-    return text.format_map(record)
-
-
-def picture(question: np.ndarray, guess: np.ndarray) -> str:
-    """A grid as text, with the clues in brackets. Digits past 9 are letters."""
-    digits = [np.base_repr(token - BLANK, 36) for token in guess]
-    cells = [f" {d} " if token == BLANK else f"[{d}]" for token, d in zip(question, digits)]
-    return "\n".join("".join(row) for row in np.reshape(cells, (math.isqrt(len(cells)), -1)))
-
-
 def think_longer(run: Run, config: Config, data: Data) -> None:
     """How `mini` ends: the same test with half as many loops again, and a puzzle that it solves."""
     loops = config.max_ponder_steps * 3 // 2
     test = data.test[test_rows(config, data, config.test_puzzles)]
-    scores, _ = predict(run.load(test_loops=loops), test)
-    say(f"With {loops} loops to think in: {headline(summarise(scores))}")
-    for row in np.flatnonzero(scores["correct"] == scores["cells"])[:1]:
-        say(f"One that it solved ([n] is a clue):\n{picture(test[row, 0], scores['guess'][row])}")
+    scores, seconds = predict(run.load(test_loops=loops), test)
+    say(f"With {loops} loops to think in: {SCORES.format_map(tally(scores, seconds))}")
+    for row in np.flatnonzero(scores["exact_match"])[:1]:
+        frames = np.where(test[row, 0] == BLANK, " %d ", "[%d]")
+        cells = np.char.mod(frames, scores["guess"][row] - BLANK).reshape(6, 6)
+        say("\n".join(["One that it solved ([n] is a clue):", *map("".join, cells)]))
 
 
 def make_record(state: TrainState, metrics: Arrays, data: Data, seconds: float) -> Record:
     """A line of metrics.jsonl: the last batch's figures, and now and then a test of the EMA."""
     config = state.model.config
-    record = {"step": state.step} | metrics
-    finite = math.isfinite(metrics["loss"]) and math.isfinite(metrics["weight_norm"])
+    record = jax.device_get({"step": state.step} | metrics)
+    finite = np.isfinite(record["loss"]) and np.isfinite(record["weight_norm"])
     require(finite, f"the loss is NaN by step {state.step}; earlier checkpoints are kept")
     if int(state.step) % config.eval_interval == 0 and config.eval_puzzles:
         scores = recipe(config).evaluate(state.ema, data, config.eval_puzzles)
-        say(f"Step {state.step:,} at {seconds / 60:.1f} min: test {headline(scores)}")
+        say(f"Step {state.step:,} at {seconds / 60:.1f} min: test {SCORES.format_map(scores)}")
         record |= {f"eval_{name}": x for name, x in scores.items() if name != "eval_seconds"}
         record |= attention_shares(state.ema, data.test[:8, 0])
     return jax.tree.map(lambda x: np.array(x).tolist(), record)
@@ -1068,7 +984,7 @@ def fit(run: Run, config: Config, data: Data, on_record: Callable) -> Record:
     started = time.perf_counter()
     parts = recipe(config)
     state, seconds = run.resume(compiled(config, lambda: parts.initial_state(config, data))())
-    example = shard(config, next(parts.batches(config, data, 0)), "data")
+    example = jax.device_put(next(parts.batches(config, data, 0)), sharding(config, "data"))
     step_fn = compiled(config, parts.train_step, state, example, donate_argnums=0)
     result = {"compile_seconds": time.perf_counter() - started}
 
@@ -1078,8 +994,7 @@ def fit(run: Run, config: Config, data: Data, on_record: Callable) -> Record:
     bar = tqdm(range(first + 1, steps + 1), initial=first, total=steps, disable=None, leave=False)
     with run.stop_requests() as told_to_stop, bar:
         started = time.perf_counter() - seconds
-        for step, batch in zip(bar, parts.batches(config, data, first)):
-            puzzles = shard(config, batch, "data")
+        for step, puzzles in zip(bar, parts.batches(config, data, first)):
             state.step.block_until_ready()  # The host stays one batch ahead, and no more.
             stops = told_to_stop() and step < steps
             state, metrics = step_fn(state, puzzles)
@@ -1092,7 +1007,7 @@ def fit(run: Run, config: Config, data: Data, on_record: Callable) -> Record:
                 seconds = time.perf_counter() - started
                 record = make_record(state, metrics, data, seconds)
                 started = time.perf_counter() - seconds  # The clock stands still for a test.
-                bar.set_postfix_str(headline(record), refresh=False)
+                bar.set_postfix_str(SCORES.format_map(record), refresh=False)
             if logs and jax.process_index() == 0:
                 run.log(record)
                 on_record(record)
@@ -1111,37 +1026,37 @@ def fit(run: Run, config: Config, data: Data, on_record: Callable) -> Record:
 def train(config: Config, on_record: Callable[[Record], object] = lambda record: None) -> Record:
     """Train or resume, then test, even if the run has finished. Returns result.json and the
     `run_dir`. `on_record` gets each new line of metrics.jsonl."""
-    parts = recipe(config)
-    start()
+    recipe(config).start()
     on_cpu = jax.default_backend() == "cpu"
     device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     divides = on_cpu or config.batch_size % jax.device_count() == 0
     require(divides, f"--batch_size {config.batch_size} does not divide over {device}")
     say(f"Device: {device}{' (no TPU or GPU was found)' if on_cpu else ''}")
-    config, data = parts.prepare(config)
-    code = [program(config, data.task), batch_order(config, data)]
-    run = find_run(config, data, code)
+    config, data = recipe(config).prepare(config)
+    run, record = find_run(config, describe(config, data))
     say(f"Data: {config.data}, {len(data.train):,} puzzles\nRun: {run.folder}")
 
     with run.lock():
         result = earlier = run.read("result.json")
         if earlier and not run.checkpoints():
-            say(f"This run's checkpoints are gone. Its last result: {headline(result)}")
+            say(f"This run's checkpoints are gone. Its last result: {SCORES.format_map(result)}")
             return result | {"run_dir": str(run.folder)}
-        run.claim(config, data, code)
+        run.write("config.json", record)
         if not earlier or max(run.checkpoints()) < count_steps(config, data):
             result = fit(run, config, data, on_record) | {"device": device}
-        result = result | parts.evaluate(run.load(), data, config.test_puzzles)
+        result = result | recipe(config).evaluate(run.load(), data, config.test_puzzles)
         if earlier and earlier | {"eval_seconds": result["eval_seconds"]} != result:
             run.write("earlier_result.json", earlier)
         run.write("result.json", result)
-    say(f"\nOn {result['puzzles']:,} test puzzles: {headline(result)}")
+    say(f"\nOn {result['puzzles']:,} test puzzles: {SCORES.format_map(result)}")
     if (config.preset, config.data) == ("mini", "hard-mini"):
         think_longer(run, config, data)
     return result | {"run_dir": str(run.folder)}
 
 
-# ========================================= Command line =========================================
+# =============================== The command line and the extras ================================
+# utm_extras/ is optional. It imports this file and replaces nothing in it. This file turns to it
+# only for a command, a flag, a preset or data that it lacks.
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str], kind: type, names: Container) -> tuple:
@@ -1152,8 +1067,6 @@ def parse(parser: argparse.ArgumentParser, words: list[str], kind: type, names: 
         if isinstance(field.default, bool):
             options = {"action": argparse.BooleanOptionalAction}
         parser.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=doc, **options)
-    parser.allow_abbrev = False
-    parser.error = functools.partial(require, False)  # type: ignore  # One line, and no usage
     flags, unknown = parser.parse_known_args(words)
     return vars(flags), unknown
 
@@ -1177,43 +1090,29 @@ def eval_command(run_dir: str, other: Data | None = None, **changes: Any) -> Rec
 
 def run_command(words: list[str]) -> Record:
     """Run a command line. Whatever is not a bug ends in one line."""
+    is_alone = not find_spec("utm_extras")
+    parser = argparse.ArgumentParser(add_help=is_alone, allow_abbrev=False, exit_on_error=False)
+    is_eval = words[:1] == ["eval"]
+    names = [*Config.TESTING, "batch_size", "dtype"] if is_eval else vars(Config)
+    if is_eval:
+        parser.add_argument("run_dir", nargs="?", default=".")
     try:
-        return dispatch(words)
+        flags, unknown = parse(parser, words[is_eval:], Config, names)
+        reopens = not is_eval and "run_dir" in flags and Run(flags["run_dir"]).read("config.json")
+        if unknown or (reopens and not is_alone):  # With the extras, a folder brings its settings.
+            return extras(" ".join(unknown)).dispatch(words)
+        return eval_command(**flags) if is_eval else train(Config(**flags))
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except (Refusal, OSError, jax.errors.JaxRuntimeError) as error:
+    except (Refusal, argparse.ArgumentError, OSError, jax.errors.JaxRuntimeError) as error:
         advice = ": lower --batch_size" if "RESOURCE_EXHAUSTED" in str(error) else ""
         raise SystemExit(f"utm: {' '.join(str(error).split())[:1000]}{advice}") from None
 
 
-def main() -> None:
-    run_command(sys.argv[1:])
-
-
-# ========================================== The extras ==========================================
-# utm_extras/ is optional. It imports this file and replaces nothing in it. This file turns to it
-# only for a command, a flag, a preset or data that it lacks.
-
-
-class Recipe(NamedTuple):
-    """The parts that `train` puts together. The extras' Config brings its own, built on these."""
-
-    Task: type
-    Run: Callable[[str], Run]
-    prepare: Callable[[Any], tuple[Config, Data]]
-    batches: Callable[[Config, Data, int], Iterator[np.ndarray]]
-    make_model: Callable[[Any, Any], Model]
-    initial_state: Callable[[Any, Data], TrainState]
-    train_step: Callable[[TrainState, Array], tuple[TrainState, Arrays]]
-    evaluate: Callable[[Model, Data, int], Record]
-
-
-def recipe(config: Config) -> Recipe:
-    def prepare(config: Config) -> tuple[Config, Data]:
-        return config, load_data(config)
-
-    paper = Recipe(Task, Run, prepare, batches, make_model, initial_state, train_step, evaluate)
-    return config.recipe() if hasattr(config, "recipe") else paper
+def recipe(config: Config) -> Any:
+    """Where `train` finds its parts: here, or for the extras' Config, in utm_extras/recipe.py."""
+    parts = globals() | {"prepare": lambda config: (config, load_data(config))}
+    return getattr(config, "recipe", argparse.Namespace(**parts))
 
 
 def extras(wanted: str) -> Any:
@@ -1229,41 +1128,23 @@ def new_config(kind: type[Config], /, **flags: Any) -> Config:
         if name not in choices or (choices[name] and value not in choices[name]):
             return object.__new__(extras(f"--{name} {value}").Config)
     in_bucket = "://" in str(flags.get("run_dir") or os.getenv("UTM_RUNS"))
-    other_data = flags.get("data") not in (None, "sapientinc/sudoku-extreme", "hard-mini")
-    if in_bucket or (other_data and find_spec("utm_extras")):
-        return object.__new__(extras("a bucket").Config)
-    return object.__new__(kind)
-
-
-Config.__new__ = new_config  # type: ignore
-
-
-def dispatch(words: list[str]) -> Record:
-    has_extras = find_spec("utm_extras")
-    parser = argparse.ArgumentParser(add_help=not has_extras)
-    is_eval = words[:1] == ["eval"]
-    names = [*Config.TESTING, "batch_size", "dtype"] if is_eval else vars(Config)
-    if is_eval:
-        parser.add_argument("run_dir", nargs="?", default=".")
-    flags, unknown = parse(parser, words[is_eval:], Config, names)
-    reopens = not is_eval and "run_dir" in flags and Run(flags["run_dir"]).read("config.json")
-    if unknown or (reopens and has_extras):  # With them, a run folder brings its own settings.
-        return extras(" ".join(unknown)).dispatch(words)
-    return eval_command(**flags) if is_eval else train(Config(**flags))
+    is_ours = flags.get("data") in (None, Config.data, "hard-mini") or not find_spec("utm_extras")
+    return object.__new__(kind if is_ours and not in_bucket else extras("a bucket").Config)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("solve", "draw", "report"):
+    if name in ("solve", "draw", "report", "main"):
         return getattr(extras(name), name)
     raise AttributeError(f"module 'utm' has no attribute {name!r}")
 
+
+Config.__new__ = new_config  # type: ignore
 
 if __name__ == "__main__":  # The extras must build on this script or cell, edits and all.
     sys.modules["utm"] = sys.modules[__name__]
     for stale in [name for name in sys.modules if name.startswith("utm_extras")]:
         del sys.modules[stale]
-    if "__file__" in globals():
-        main()
-    else:  # In a notebook, the next cell finds `result` and `model`.
-        result = run_command(shlex.split(NOTEBOOK_ARGS))
+    in_cell = "__file__" not in globals()
+    result = run_command(shlex.split(NOTEBOOK_ARGS) if in_cell else sys.argv[1:])
+    if in_cell:  # The next cell finds `result` and `model`.
         model = Run(result["run_dir"]).load()

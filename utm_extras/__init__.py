@@ -5,11 +5,21 @@ Config, Task, Model and Run, and recipe.py hands `utm.train` their parts. The na
 that utm.py asks for.
 """
 
-from utm_extras.commands.dispatch import dispatch
+from utm_extras.commands.dispatch import dispatch, main
 from utm_extras.commands.report import report
 from utm_extras.commands.solve import draw, solve
 from utm_extras.data.sources import read_data
 from utm_extras.recipe import Config
 from utm_extras.runs.earlier import as_npz, upgrade
 
-__all__ = ["Config", "as_npz", "dispatch", "draw", "read_data", "report", "solve", "upgrade"]
+__all__ = [
+    "Config",
+    "as_npz",
+    "dispatch",
+    "draw",
+    "main",
+    "read_data",
+    "report",
+    "solve",
+    "upgrade",
+]

@@ -1,14 +1,15 @@
-"""The one seam: the extras' parts, put together for `utm.train` and `utm.Run.load`."""
+"""The one seam: the extras' parts, which `utm.train` and `utm.Run.load` put together."""
 
 import os
 import warnings
+from types import SimpleNamespace
 
 import jax
 from flax import nnx
 
 import utm
 from utm_extras.data.sources import cache_folder
-from utm_extras.data.task import Task
+from utm_extras.data.task import Task, task_of
 from utm_extras.models import candidates, carried, variants
 from utm_extras.runs import buckets, pods, starting
 from utm_extras.scoring import scores
@@ -17,32 +18,43 @@ from utm_extras.training import arc, step
 
 
 class Config(Settings):
-    def recipe(self) -> utm.Recipe:
-        if self.multihost:
-            pods.join()
-        keep_programs()
-        return utm.Recipe(
-            Task=Task,
-            Run=buckets.open_run,
+    @property
+    def recipe(self) -> SimpleNamespace:
+        """Each part has the name and the arguments of the one in utm.py that it builds on."""
+        return SimpleNamespace(
+            start=lambda: start(self),
             prepare=starting.prepare,
+            Task=Task,
             batches=arc.batches,
-            make_model=make_model,
-            initial_state=lambda config, data: step.initial_state(make_model, config, data),
+            Model=make_model,
+            initial_state=initial_state,
             train_step=step.train_step,
             evaluate=scores.evaluate,
+            Run=buckets.open_run,
         )
 
 
-def make_model(config: Settings, task: Task) -> utm.Model:
+def start(config: Settings) -> None:
+    if config.multihost:
+        pods.join()
+    keep_programs()
+    utm.start()
+
+
+def make_model(config: Settings, task: Task, rngs: nnx.Rngs) -> utm.Model:
     """The plainest class that serves these settings."""
-    rngs = nnx.Rngs(config.seed)
     if config.candidates:
         return candidates.Model(config, task, rngs)
     if config.segments > 1:
         return carried.Model(config, task, rngs)
     if config.is_variant() or not task.sudoku:
         return variants.Model(config, task, rngs)
-    return utm.make_model(config, task)
+    return utm.Model(config, task, rngs)
+
+
+def initial_state(config: Settings, data: utm.Data) -> utm.TrainState:
+    model = make_model(config, task_of(data), nnx.Rngs(config.seed))
+    return step.initial_state(model, config, data)
 
 
 def keep_programs() -> None:

@@ -31,7 +31,7 @@ AUTHORS_FLAGS = {  # Those of utm-jax whose names are nothing like ours
     "--eval_steps": "--eval_puzzles",
     "--test_data_paths": "--data",
 }
-PRESETS = utm.PRESETS | presets.PRESETS
+PRESETS = utm.Config.PRESETS | presets.PRESETS
 
 
 def widened(name: str, *choices: str) -> str:
@@ -94,6 +94,10 @@ class Settings(utm.Config):
         super().__init__(**completed(flags) if is_saved else flags)
         for name in flags.keys() - vars(self).keys():
             raise utm.Refusal(unknown(f"--{name}"))
+        for field in dataclasses.fields(self):
+            choices = field.metadata["choices"]
+            is_choice = not choices or vars(self)[field.name] in choices
+            require(is_choice, f"--{field.name} must be one of {choices}")
         fewer = self.forward_only_loops < self.max_ponder_steps
         require(fewer, "--forward_only_loops must be below the K loops")
         require(not self.causal or self.segments == 1, "--causal cannot carry --segments")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 
 import utm
 from utm import Record, require
@@ -41,3 +42,8 @@ def dispatch(words: list[str]) -> Record:
             keep_programs()
         return COMMANDS[words[0]](words[1:])
     return train(words)
+
+
+def main() -> None:
+    """The installed `utm` command."""
+    utm.run_command(sys.argv[1:])

@@ -73,8 +73,7 @@ def plot_ponder(axes: Axes, sweep: Sweep) -> None:
 
 def deduction_rounds(questions: np.ndarray) -> np.ndarray:
     """(rows, 36): the round of `utm.deduce` in which each cell becomes known. A clue has 0."""
-    digits = utm.FIRST_DIGIT + np.arange(6)[:, None]
-    known = (questions.T[:, None] == digits).reshape(*utm.GRID, -1)
+    known = (questions.T[:, None] == utm.DIGITS[:, None]).reshape(*utm.GRID, -1)
     rounds = np.zeros(questions.shape, int)
     for _ in range(utm.ROUNDS):
         rounds += ~known.any(axis=4).reshape(36, -1).T

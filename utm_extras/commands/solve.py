@@ -44,7 +44,7 @@ def read_text(puzzles: Text) -> str:
 def guess(model: utm.Model, questions: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """The model's tokens for each question, and the loops that it took."""
     outcome, _ = scores.predict(model, np.stack([questions, np.zeros_like(questions)], axis=1))
-    return outcome["guess"], outcome["loops"].astype(int).tolist()
+    return outcome["guess"], outcome["mean_loops"].astype(int).tolist()
 
 
 def joined(characters: np.ndarray) -> list[str]:
@@ -117,7 +117,7 @@ def carry_on(
     model = run.load(**changes)
     context = retest.settings(run).context
     loops = model.config.test_loops or model.config.max_ponder_steps
-    predict = jax.jit(lambda model, tokens: utm.settle(model, tokens[None], loops).logits[0])
+    predict = jax.jit(lambda model, tokens: model.settle(tokens[None], loops).logits[0])
     random = np.random.default_rng(0)
     text = bytearray(prompt.encode(errors="surrogateescape"))
     for _ in range(length):
@@ -158,12 +158,11 @@ def draw(solution: Solution) -> str:
         return "\n".join([*lines, verdict.format(solution.loops), ""])
 
     height, width = box_shape(side)
-    question, answer = (np.array([f"?.{SYMBOLS}".index(c) for c in text]) for text in solution[:2])
+    cells = [f" {d} " if c == "." else f"[{d}]" for c, d in zip(solution.puzzle, solution.grid)]
     rule = ("+" + "---" * width) * (side // width) + "+"
     lines = []
-    for number, row in enumerate(utm.picture(question, answer).splitlines()):
-        boxes = [row[i : i + 3 * width] for i in range(0, len(row), 3 * width)]
-        lines += [rule] * (number % height == 0) + ["|" + "|".join(boxes) + "|"]
+    for number, boxes in enumerate(np.reshape(cells, (side, -1, width))):
+        lines += [rule] * (number % height == 0) + ["|" + "|".join(map("".join, boxes)) + "|"]
     verdict = "Solved in {} loops" if solution.solved else "WRONG after {} loops: breaks the rules"
     return "\n".join([*lines, rule, f"{verdict.format(solution.loops)}. [n] is a clue.\n"])
 

@@ -158,7 +158,10 @@ def read_tables(paths: list[epath.Path]) -> Iterator[Row]:
 
 
 def read_hub(name: str, split: str) -> Iterator[Row]:
-    table = utm.download(name, split)
+    with utm.explained(f"the download of {name} failed"):
+        datasets = import_module("datasets")  # Slow to import, so only when needed
+        as_text = {"question": str, "answer": str}  # Or an answer would be read as a float.
+        table = datasets.load_dataset(name, split=split, converters=as_text).to_dict()
     require({"question", "answer"} <= set(table), f"{name} has no question and answer columns")
     ratings = table.get("rating", itertools.repeat(""))
     places = (f"{name} {split}.csv line {number}" for number in itertools.count(2))

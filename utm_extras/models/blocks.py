@@ -21,11 +21,13 @@ class ConvSwiGLU(utm.SwiGLU):
         super().__init__(config, rngs)
         self.conv = utm.normal(rngs, 3, 1, self.up.shape[1], std=0.5)
 
-    def hidden(self, x: Array) -> Array:
-        a = super().hidden(x)
+    def __call__(self, x: Array) -> Array:
+        gate, up = project(x, widen(self.gate[...], x), widen(self.up[...], x))
+        a = jax.nn.silu(gate) * up
         previous = jnp.pad(a[:, :-1], [(0, 0), (1, 0), (0, 0)])
         w0, w1, bias = widen(self.conv[:, 0], x).astype(x.dtype)
-        return jax.nn.silu(w0 * previous + w1 * a + bias)
+        mixed = jax.nn.silu(w0 * previous + w1 * a + bias)
+        return project(mixed, widen(self.down[...].T, x).T)[0]
 
 
 class Relu(utm.SwiGLU):
@@ -38,9 +40,9 @@ class Relu(utm.SwiGLU):
     def activate(self, up: Array) -> Array:
         return jax.nn.relu(up)
 
-    def hidden(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         [up] = project(x, widen(self.up[...], x))
-        return self.activate(up)
+        return project(self.activate(up), widen(self.down[...].T, x).T)[0]
 
 
 class LeakyRelu2(Relu):
@@ -60,9 +62,9 @@ class BlindMemoryAttention(utm.Attention):
         super().__init__(config, rngs)
         self.memory_tokens = config.memory_tokens
 
-    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
         is_cell = jnp.arange(q.shape[2]) >= self.memory_tokens
-        turned = utm.rotate(q, context.angles) @ utm.rotate(k, context.angles).mT
+        turned = context.rotate(q) @ context.rotate(k).mT
         logits = jnp.where(is_cell[:, None] & is_cell, turned, q @ k.mT) / self.width**0.5
         weights = jax.nn.softmax(logits, where=context.mask)
         return weights.astype(v.dtype) @ v, weights.mean(axis=0)
@@ -76,9 +78,9 @@ class SharedKeyAttention(utm.Attention):
         self.key = utm.matrix(rngs, config.hidden_size, config.kv_heads * self.width)
         self.value = utm.matrix(rngs, config.hidden_size, config.kv_heads * self.width)
 
-    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
         group = q.shape[1] // k.shape[1]
-        return super().mix(q, k.repeat(group, axis=1), v.repeat(group, axis=1), context)
+        return super().attend(q, k.repeat(group, axis=1), v.repeat(group, axis=1), context)
 
 
 class Neighbours(nnx.Module):

@@ -155,7 +155,7 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
     def advance(carry: tuple[Slots, Array]) -> tuple[Slots, Array]:
         old, count = carry
         informed, habit = model.carrying(old.thought, old.habit, old.age)
-        thought = utm.settle(informed, questions, loops)
+        thought = informed.settle(questions, loops)
         earlier = old.thought.steps * (old.age[:, None] > 0)
         thought = thought._replace(steps=earlier + thought.steps)
         done = model.is_sure(questions, thought) | (old.age + 1 >= segments)
@@ -167,7 +167,8 @@ def until_one_stops(model: Model, puzzles: Array, slots: Slots, live: Array) -> 
 
     slots = slots._replace(age=jnp.where(slots.done, 0, slots.age), done=jnp.zeros_like(live))
     slots, _ = jax.lax.while_loop(goes_on, advance, (slots, jnp.int32(0)))
-    scores = utm.score(slots.thought, puzzles)
+    scores = utm.score(slots.thought, puzzles, axis=1)
+    scores["guess"] = slots.thought.logits.argmax(axis=-1)
     return slots, scores | {"confidence": model.confidence(questions, slots.thought)}
 
 
@@ -195,11 +196,12 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
     count = len(puzzles)
     rows = np.arange(count_slots(model, puzzles))  # The puzzle in each slot
 
-    def batch() -> Array:
-        return utm.shard(config, puzzles.take(rows, axis=0, mode="clip"), "data")
+    def batch() -> np.ndarray:
+        return puzzles.take(rows, axis=0, mode="clip")
 
-    slots = utm.compiled(config, empty_slots, model, batch())(model, batch())
-    step = utm.compiled(config, test_step, model, batch(), slots, rows < count)
+    example = jax.device_put(batch(), utm.sharding(config, "data"))
+    slots = utm.compiled(config, empty_slots, model, example)(model, example)
+    step = utm.compiled(config, test_step, model, example, slots, rows < count)
     started = time.perf_counter()
     scores: Record = {}
     with tqdm(total=count, disable=None, leave=False, delay=1, miniters=0) as bar:
@@ -210,7 +212,7 @@ def predict(model: Model, puzzles: np.ndarray) -> tuple[Record, float]:
                 if name not in scores:
                     scores[name] = np.zeros((count, *values.shape[1:]), values.dtype)
                 scores[name][rows[done]] = values[done]
-            loops = outcome["loops"].max(where=rows < count, initial=0)
+            loops = outcome["mean_loops"].max(where=rows < count, initial=0)
             bar.set_postfix_str(f"at loop {loops:,.0f}", refresh=False)
             bar.update(done.sum())
             rows[done] = rows.max() + 1 + np.arange(done.sum())

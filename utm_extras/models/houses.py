@@ -43,23 +43,32 @@ def by_cell(x: Array, side: int, kind: tuple[int, int]) -> Array:
     return grid.transpose(0, *(1 + np.argsort(order)), 5).reshape(x.shape)
 
 
-def attend_within(kind: tuple[int, int], q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-    """Each cell reads the others of its house: nine groups of nine, not one of 81."""
-    B, H, L, width = q.shape
-    side = math.isqrt(L)
-    q, k, v = (by_house(x, side, kind).reshape(B, H, side, side, width) for x in (q, k, v))
-    y, weights = utm.attend(q, k, v, mask=~jnp.eye(side, dtype=bool))
+class WithinHouse(Context):
+    """A house's cells have no order, and none reads itself."""
 
-    cells = np.arange(L).reshape(grid_shape(side)).transpose(house_order(kind))
-    members = cells.reshape(side, side)
-    spread = jnp.zeros((H, L, L)).at[:, members[:, :, None], members[:, None, :]].set(weights)
-    return by_cell(y.reshape(B, H, L, width), side, kind), spread
+    def __init__(self, side: int) -> None:
+        self.mask = ~jnp.eye(side, dtype=bool)
+
+    def rotate(self, x: Array) -> Array:
+        return x
 
 
 class HouseAttention(utm.Attention):
     """A third of the heads for each kind of house."""
 
-    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Array]:
         thirds = (jnp.split(x, 3, axis=1) for x in (q, k, v))
-        ys, weights = zip(*map(attend_within, (ROW, COLUMN, BOX), *thirds))
+        ys, weights = zip(*map(self.within, (ROW, COLUMN, BOX), *thirds))
         return jnp.concatenate(ys, axis=1), jnp.concatenate(weights)
+
+    def within(self, kind: tuple[int, int], q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        """Each cell reads the others of its house: nine groups of nine, not one of 81."""
+        B, H, L, width = q.shape
+        side = math.isqrt(L)
+        q, k, v = (by_house(x, side, kind).reshape(B, H, side, side, width) for x in (q, k, v))
+        y, weights = super().attend(q, k, v, WithinHouse(side))
+
+        cells = np.arange(L).reshape(grid_shape(side)).transpose(house_order(kind))
+        members = cells.reshape(side, side)
+        spread = jnp.zeros((H, L, L)).at[:, members[:, :, None], members[:, None, :]].set(weights)
+        return by_cell(y.reshape(B, H, L, width), side, kind), spread

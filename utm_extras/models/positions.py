@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-import utm
 from utm import FIRST_DIGIT, PAD
 from utm_extras.data.grids import houses
 from utm_extras.settings import Settings
@@ -15,7 +14,8 @@ REACH = 2  # With --positions places, how many places away a digit can read
 
 def sinusoid(positions: Array, width: int) -> Array:
     """Dehghani et al. add these to the state, for its position and for the loop's number."""
-    angles = utm.rope_angles(positions, width)
+    rates = 10_000.0 ** (-jnp.arange(0, width, 2) / width)
+    angles = positions[..., None] * rates
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 

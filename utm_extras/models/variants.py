@@ -39,9 +39,11 @@ class PuzzleEmbedding(utm.Embedding):
         return x.at[:, first_cell].set(self.puzzle[questions[:, 0]] * x.shape[2] ** 0.5)
 
 
-@dataclasses.dataclass
 class Context(utm.Context):
     signal: Array | None = None  # (B, N, D) sinusoids of the positions, added before every loop
+
+    def __init__(self, plain: utm.Context) -> None:
+        vars(self).update(vars(plain))
 
 
 class Model(utm.Model):
@@ -100,7 +102,7 @@ class Model(utm.Model):
         T = config.memory_tokens
         h, hint, offsets = self.inputs or Inputs()
         thought, plain = super().start(questions)
-        context = Context(**vars(plain))
+        context = Context(plain)
         if hint is not None:
             context.x += self.embed_hint(questions, hint)
         if config.positions == "grid":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import utm
-from utm import Data, Record, flag_words, require
+from utm import Data, Record, require
 from utm_extras.data.sources import own_place, read_data
 from utm_extras.data.task import Task, task_of
 from utm_extras.runs.folders import weights_checksum
@@ -67,7 +67,8 @@ def check_folder(config: utm.Config) -> None:
         saved = run.record()
         if not Task(**saved["task"]).sudoku and not vars(config).get("candidates"):
             config = without_sudoku(config)
-        same = saved["config"]["preset"] == config.preset and saved["flags"] == flag_words(config)
+        flags = [f"{k}-{x}" for k, x in changed_flags(config).items() if k not in Settings.FREE]
+        same = saved["config"]["preset"] == config.preset and saved["flags"] == flags
         changes = "" if same else differences(run, config)
         require(not changes, f"{run.folder} was made with {changes}. {ADVICE}")
 

@@ -38,6 +38,14 @@ def predict(model: utm.Model, puzzles: np.ndarray) -> tuple[Record, float]:
     return utm.predict(model, puzzles)
 
 
+def weighted(scores: Record, puzzles: np.ndarray, memory_tokens: int) -> Record:
+    """Scores whose means count every cell and token the same, in short rows and in long ones."""
+    questions, cells = np.count_nonzero(puzzles, axis=2).T
+    tokens = memory_tokens + questions
+    counts = {"cell_accuracy": cells, "loss": cells, "ponder_cost": tokens, "mean_halt": tokens}
+    return scores | {name: scores[name] * (n / n.mean()) for name, n in counts.items()}
+
+
 def by_rating(solved: np.ndarray, ratings: np.ndarray) -> dict[str, float]:
     shares = {}
     for low, high in itertools.pairwise(RATING_BANDS):
@@ -54,8 +62,8 @@ def by_loops(solved: np.ndarray, loops: np.ndarray) -> dict[str, float]:
 
 
 def breakdown(scores: Record, data: Data, rows: np.ndarray) -> Record:
-    solved = scores["correct"] == scores["cells"]
-    result = {"by_loops": by_loops(solved, scores["loops"])}
+    solved = scores["exact_match"] == 1
+    result = {"by_loops": by_loops(solved, scores["mean_loops"])}
     if np.isfinite(data.notes.get("rating", np.nan)).any():
         result["by_rating"] = by_rating(solved, data.notes["rating"][rows])
     return result
@@ -69,19 +77,20 @@ def evaluate(model: utm.Model, data: Data, count: int = 0) -> Record:
     rows = utm.test_rows(config, data, count)
     test = data.test[rows]
     scores, seconds = predict(model, test)
-    result = utm.tally(scores, seconds)
+    confidence = scores.pop("confidence", np.zeros(len(rows)))
+    result = utm.tally(weighted(scores, test, config.memory_tokens), seconds)
     guesses = scores["guess"][:, 1:] if task.identifiers else scores["guess"]
+    guesses = guesses.astype(test.dtype)
     if config.answers:
         with open(config.answers, "xb") as file:  # It replaces no file.
             np.save(file, guesses)
 
     if task == BYTES:
-        bigram = float(data.notes["bigram_bits"][rows].sum() / scores["cells"].sum())
+        bigram = float(data.notes["bigram_bits"][rows].sum() / np.count_nonzero(test[:, 1]))
         return result | {"bits_per_byte": result["loss"] / math.log(2), "bigram_bits": bigram}
     if config.breakdown:
         result |= breakdown(scores, data, rows)
     if "name" in data.notes:  # ARC. The first token is the identifier, and the rest the canvas.
-        confidence = scores.get("confidence", np.zeros(len(rows)))
         result |= votes.pass_at_k(data.notes["name"][rows], test[:, :, 1:], guesses, confidence)
     if paths.are_mazes(task, test[:, 0]):
         result["shortest_paths"] = paths.share_shortest(task, test[:, 0], guesses)

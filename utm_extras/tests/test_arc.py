@@ -74,7 +74,8 @@ def test_two_segments_match_urms_own_code():
     """The file holds what UbiquantAI/URM (41de2c3) computes, in float32, from random weights."""
     case = np.load(HERE / ".ci/urm-outputs.npz")
     config = utm.Config(**json.loads(case["flags"].item()))
-    shapes = jax.eval_shape(lambda: make_model(config, Task(12, sudoku=False, identifiers=3)))
+    task = Task(12, sudoku=False, identifiers=3)
+    shapes = jax.eval_shape(lambda: make_model(config, task, utm.nnx.Rngs(0)))
     model = edit(shapes, {name: case[f"weight/{name}"] for name in utm.named(shapes)})
     segment = jax.jit(
         lambda questions, h: model.given(h=h).ponder(questions, config.max_ponder_steps)

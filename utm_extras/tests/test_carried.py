@@ -95,10 +95,10 @@ def test_a_prediction_depends_on_its_question_alone(flags):
         model = small(**HINTED | flags, stop_confidence=threshold, batch_size=batch_size)
         scores, _ = carrying.predict(model, np.stack([PUZZLES[:11, 0], answers], axis=1))
         np.testing.assert_array_equal(scores["guess"], expected)
-        np.testing.assert_array_equal(scores["loops"], 4 * stop + 4)
+        np.testing.assert_array_equal(scores["mean_loops"], 4 * stop + 4)
     thought, _ = forward(model, PUZZLES[:11, 0])  # model(tokens) gives eval's answers.
     np.testing.assert_array_equal(thought.logits.argmax(-1), expected)
-    np.testing.assert_array_equal(thought.steps.max(axis=1), scores["loops"])
+    np.testing.assert_array_equal(thought.steps.max(axis=1), scores["mean_loops"])
 
 
 def test_test_noise_is_fresh_in_each_segment_and_as_large_as_asked():

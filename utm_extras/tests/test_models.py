@@ -153,7 +153,8 @@ def test_blind_memory_tells_no_position_and_leaves_rope_between_cells():
     context = small().start(PUZZLES[:1, 0, :3])[1]
     _, seeing = small().layers[0].attention(X[:1], context)
     _, blind = small(blind_memory=True).layers[0].attention(X[:1], context)
-    _, unturned = small().layers[0].attention(X[:1], utm.Context(context.x, 0 * context.angles))
+    context.angles *= 0
+    _, unturned = small().layers[0].attention(X[:1], context)
     close(blind[:, :2], unturned[:, :2])
     close(blind[:, 2:, 0] / blind[:, 2:, 1], unturned[:, 2:, 0] / unturned[:, 2:, 1])
     close(blind[:, 2:, 3] / blind[:, 2:, 4], seeing[:, 2:, 3] / seeing[:, 2:, 4])
@@ -164,8 +165,12 @@ def test_house_heads_are_attention_under_a_mask(side):
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 3, side * side, 4)).astype("float32")
     house = houses(side)
     mask = (house[:, :, None] == house[:, None]) & ~np.eye(side * side, dtype=bool)
-    ours = jax.jit(small(**HOUSES).layers[0].attention.mix)(q, k, v, None)
-    for actual, expected in zip(ours, utm.attend(q, k, v, mask)):
+    attention = small(**HOUSES).layers[0].attention
+    context = utm.Context(q[:, 0], 0, 4)
+    context.angles *= 0
+    context.mask = mask
+    ours = jax.jit(attention.attend)(q, k, v, None)
+    for actual, expected in zip(ours, utm.Attention.attend(attention, q, k, v, context)):
         close(actual, expected)
 
 

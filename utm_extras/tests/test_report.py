@@ -113,7 +113,8 @@ def sweep(words, status=0, **env):
 
 def test_a_sweep_outlives_a_failed_run_and_skips_a_finished_one(trained):
     config = configure(RUN)
-    shutil.copytree(trained, utm.find_run(config, utm.load_data(config), []).folder)
+    run, _ = utm.find_run(config, utm.describe(config, utm.load_data(config)))
+    shutil.copytree(trained, run.folder)
     shutil.copytree(HERE / "utm_extras", "utm_extras")
     Path("utm.py").write_text(source())
     shutil.copy(HERE / "run_sweep.sh", ".")

@@ -120,9 +120,9 @@ def test_init_from_starts_from_the_ema_with_that_runs_settings(trained, tmp_path
         np.testing.assert_allclose(after[name], before[name], atol=1e-6)
     source = shutil.copytree(trained, "source")
     config = utm.Config(**inherit({"init_from": source, "steps": 1}))
-    before, _ = prepare(config)
+    before = utm.describe(*prepare(config))["flags"]
     os.remove("source/checkpoints/40.npz")  # Other weights in the same place make another run.
-    assert utm.flag_words(prepare(config)[0]) != utm.flag_words(before)
+    assert utm.describe(*prepare(config))["flags"] != before
     assert "another model" in refusal(f"--init_from {trained} --memory_tokens 3")
     assert "other tokens" in refusal(f"--init_from {trained} --data demo")
 

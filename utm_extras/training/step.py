@@ -1,6 +1,5 @@
 """Which state and which step a run of the extras needs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,11 +18,9 @@ class Unsliced(utm.TrainState):
     """For rows with padding, where a mean over slices would not be the batch's, or offsets."""
 
 
-def initial_state(make_model: Callable, config: Settings, data: Data) -> utm.TrainState:
-    task = task_of(data)
-    model = make_model(config, task)
+def initial_state(model: utm.Model, config: Settings, data: Data) -> utm.TrainState:
     rule = utm.make_optimizer(config, utm.count_steps(config, data))
-    if task.identifiers:
+    if task_of(data).identifiers:
         rule = arc.with_puzzle_embedding(rule)
     kind = utm.TrainState if data.train.all() and not config.position_offsets else Unsliced
     state = kind(jnp.int32(0), model, model, rule.init(model), rule)

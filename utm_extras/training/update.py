@@ -14,8 +14,7 @@ HALTING_WEIGHT = 0.5
 
 
 def is_solved(thought: Thought, puzzles: Array) -> Array:
-    scores = utm.score(thought, puzzles)
-    return scores["correct"] == scores["cells"]
+    return utm.score(thought, puzzles, axis=1)["exact_match"] == 1
 
 
 def loss_fn(model: Any, puzzles: Array, step: Array, **inputs: Any) -> tuple[Array, tuple]:
@@ -39,5 +38,5 @@ def learn(state: utm.TrainState, puzzles: Array, **inputs: Any) -> tuple:
     """The new state, the metrics and the model's last Thought. XLA shares out the work."""
     gradient = jax.grad(loss_fn, has_aux=True)
     grads, (metrics, thought) = gradient(state.model, puzzles, state.step, **inputs)
-    state, norms = state.update(grads)
-    return state, metrics | norms, thought
+    state, metrics = state.update(grads, metrics)
+    return state, metrics, thought
