@@ -743,7 +743,7 @@ ROUNDS = 6
 def possible(known: np.ndarray) -> np.ndarray:
     """Each group holds exactly one truth, so knowing that one rules out the others."""
     in_row, in_column, in_box, in_cell = (known.any(axes, keepdims=True) for axes in GROUPS)
-    return ~(in_row | in_column | in_box | in_cell)
+    return np.logical_not(in_row | in_column | in_box | in_cell)
 
 
 def deduce(known: np.ndarray) -> np.ndarray:
@@ -961,7 +961,7 @@ def think_longer(run: Run, config: Config, data: Data) -> None:
     say(f"With {loops} loops to think in: {SCORES.format_map(tally(scores, seconds))}")
     for row in np.flatnonzero(scores["exact_match"])[:1]:
         frames = np.where(test[row, 0] == BLANK, " %d ", "[%d]")
-        cells = np.char.mod(frames, scores["guess"][row] - BLANK).reshape(6, 6)
+        cells = np.strings.mod(frames, scores["guess"][row] - BLANK).reshape(6, 6)
         say("\n".join(["One that it solved ([n] is a clue):", *map("".join, cells)]))
 
 
